@@ -1,0 +1,1 @@
+from .distributions import EmpiricalMixture, GaussianMixture, SoftmaxMixture

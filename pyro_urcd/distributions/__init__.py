@@ -1,0 +1,8 @@
+"""Mixtures and their maths: tensors in, tensors out."""
+
+from .empirical import EmpiricalMixture
+from .gaussian import GaussianMixture
+from .mixture import SoftmaxMixture
+from .transformed import RoundedNormal, TransformedMixture
+
+__all__ = ["EmpiricalMixture", "GaussianMixture", "RoundedNormal", "SoftmaxMixture", "TransformedMixture"]
