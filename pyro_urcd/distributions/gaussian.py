@@ -1,6 +1,5 @@
 """Mixtures of Gaussians."""
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -61,7 +60,7 @@ class GaussianMixture(SoftmaxMixture):
                 raise ValueError(f"loc {tuple(loc.shape)} and {self._form} {tuple(spread.shape)} do not broadcast") from None
         cut = len(shape) - event_dim
         batch_shape = mixture_batch_shape(self.logits, shape[:cut], "loc")
-        tail = shape[cut - 1 :]
+        tail = tuple(shape)[cut - 1 :]
         self.loc = _with_tail(loc, tail)
         self._spread = _with_tail(spread, tail + tail[-1:] if full else tail)
         self._set_shapes(batch_shape, shape[cut:], validate_args)
@@ -101,12 +100,12 @@ class GaussianMixture(SoftmaxMixture):
         self._require_vector("scale_tril")
         if self._form == "scale":
             return self._spread.diag_embed()
-        return self._spread if self._form == "scale_tril" else _invert(self._spread)
+        return self._spread if self._form == "scale_tril" else invert_lower(self._spread)
 
     @property
     def whitening(self) -> Tensor:
         """The inverse of `scale_tril`."""
-        return self._spread if self._form == "whitening" else _invert(self.scale_tril)
+        return self._spread if self._form == "whitening" else invert_lower(self.scale_tril)
 
     @property
     def components(self) -> Distribution:
@@ -131,21 +130,20 @@ class GaussianMixture(SoftmaxMixture):
     def _log_prob(self, value: Tensor) -> Tensor:
         if value.shape[value.dim() - self.event_dim :] != self.event_shape:
             raise ValueError(f"value has shape {tuple(value.shape)}, but events have shape {tuple(self.event_shape)}")
-        spread = self._spread if self._form == "scale" else self.whitening
-        parameters = self.logits, self.loc, spread
-        if value.dtype != self.loc.dtype:
-            value, *rest = as_floats(value, *parameters)
-            parameters = rest[0], rest[1], rest[2]
-        if self._form == "scale":
-            kernel = functools.partial(kernels.diagonal_log_prob, event_dim=self.event_dim)
-        else:
-            kernel = functools.partial(kernels.full_log_prob)
-        if value.dim() == len(self.shape()) or value.dim() < len(self.shape()) or not value.numel():
-            return kernel(value, *parameters)
+        diagonal = self._form == "scale"
+        value, logits, loc, spread = as_floats(value, self.logits, self.loc, self._spread if diagonal else self.whitening)
+
+        def score(part: Tensor) -> Tensor:
+            if diagonal:
+                return kernels.diagonal_log_prob(part, logits, loc, spread, self.event_dim)
+            return kernels.full_log_prob(part, logits, loc, spread)
+
+        if value.dim() <= len(self.batch_shape) + self.event_dim:
+            return score(value)
         # Many draws are scored in pieces, to bound the temporaries.
         each = broadcast_shapes(value.shape[1:], self.shape()).numel() * self.num_components
-        parts = value.split(max(PIECE // max(each, 1), 1))
-        return kernel(value, *parameters) if len(parts) == 1 else torch.cat([kernel(part, *parameters) for part in parts])
+        step = max(PIECE // max(each, 1), 1)
+        return score(value) if len(value) <= step else torch.cat(list(map(score, value.split(step))))
 
     def _cdf(self, value: Tensor) -> Tensor:
         z = (self.loc - value.unsqueeze(-1)) / (self._spread * math.sqrt(2))
@@ -183,7 +181,7 @@ def _with_tail(parameter: Tensor, tail: Sequence[int]) -> Tensor:
     return compact(parameter, len(tail))
 
 
-def _invert(lower: Tensor) -> Tensor:
+def invert_lower(lower: Tensor) -> Tensor:
     identity = torch.eye(lower.shape[-1], dtype=lower.dtype, device=lower.device)
     return torch.linalg.solve_triangular(lower, identity, upper=False)
 
@@ -205,5 +203,5 @@ def normal_rule(num_points: int, size: int) -> tuple[Tensor, Tensor]:
     uniform = torch.quasirandom.SobolEngine(size, scramble=True, seed=0).draw(half, dtype=torch.float64)
     nodes = torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9))
     # Mirrored and whitened, so that polynomials up to degree three are exact.
-    nodes = nodes @ _invert(torch.linalg.cholesky(nodes.T @ nodes / half)).T
+    nodes = nodes @ invert_lower(torch.linalg.cholesky(nodes.T @ nodes / half)).T
     return torch.cat([nodes, -nodes]), nodes.new_full((2 * half,), 0.5 / half)

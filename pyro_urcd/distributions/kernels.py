@@ -9,15 +9,16 @@ from torch import Tensor
 from .tensors import broadcast_shapes, under_transform
 
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
-_NEGLIGIBLE = -60.0  # exp is slow where its result, or a product of it, is denormal
+LOG2_E = 1 / math.log(2)  # torch's exp2 is three times as fast as its exp
+_NEGLIGIBLE = -60.0  # arithmetic is slow where its result is denormal
 
 
 def _exponentiate(terms: Tensor) -> tuple[Tensor, Tensor]:
     """Overwrite `terms` with `exp(terms - max)`; return their sum and the log-sum-exp."""
-    top = terms.amax(-1, keepdim=True).clamp_(min=torch.finfo(terms.dtype).min)
-    terms.sub_(top).clamp_(min=_NEGLIGIBLE).exp_()
-    total = terms.sum(-1, keepdim=True)
-    return total, total.log().add_(top).squeeze(-1)
+    top = terms.amax(-1, keepdim=True)
+    terms.sub_(top.clamp(min=torch.finfo(terms.dtype).min))
+    total = terms.clamp_(min=_NEGLIGIBLE).mul_(LOG2_E).exp2_().sum(-1, keepdim=True)
+    return total, top.add_(total.log()).squeeze(-1)
 
 
 def _plain(value: Tensor, logits: Tensor, loc: Tensor, scale: Tensor, event_dim: int) -> Tensor:
@@ -42,12 +43,12 @@ class _Direct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, value: Tensor, logits: Tensor, loc: Tensor, scale: Tensor, event_dim: int) -> Tensor:
         z = (value.unsqueeze(-1 - event_dim) - loc).div_(scale)
-        log_weights = logits.log_softmax(-1)
-        if event_dim:
-            scores = torch.addcmul(scale.log(), z, z, value=0.5)
-            terms = log_weights - scores @ scores.new_ones(z.shape[-1])
+        log_weights, scores = logits.log_softmax(-1), scale.log()
+        if scores.shape == z.shape:
+            scores.addcmul_(z, z, value=0.5)
         else:
-            terms = torch.addcmul(log_weights - scale.log(), z, z, value=-0.5)
+            scores = scores.addcmul(z, z, value=0.5)
+        terms = log_weights - (scores @ scores.new_ones(z.shape[-1]) if event_dim else scores)
         total, result = _exponentiate(terms)
         ctx.event_dim = event_dim
         ctx.save_for_backward(value, logits, loc, scale, z, log_weights, terms, total)
@@ -60,18 +61,15 @@ class _Direct(torch.autograd.Function):
             return _plain_gradients(ctx, tuple(inputs), gradient)
         scale, gradient = inputs[3], gradient.unsqueeze(-1)
         shares = terms * (gradient / total)
-        to_logits = _logit_gradient(shares, gradient, log_weights) if ctx.needs_input_grad[1] else None
-        ratio = (shares.unsqueeze(-1) if ctx.event_dim else shares) / scale
+        to_logits = torch.addcmul(shares, log_weights.mul(LOG2_E).exp2_(), gradient, value=-1)
+        if ctx.event_dim:
+            # Stacking, unlike broadcasting along a short last axis, runs at memory speed.
+            size = z.shape[-1]
+            shares = torch.stack([shares] * size, -1) if size <= 8 else shares.unsqueeze(-1).repeat_interleave(size, -1)
+        ratio = shares.div_(scale)
         to_loc = ratio * z
-        to_scale = ratio.neg_().addcmul_(to_loc, z) if ratio.shape == to_loc.shape else to_loc * z - ratio
         to_value = -to_loc.sum(-1 - ctx.event_dim) if ctx.needs_input_grad[0] else None
-        return to_value, to_logits, to_loc, to_scale, None
-
-
-def _logit_gradient(shares: Tensor, gradient: Tensor, log_weights: Tensor) -> Tensor:
-    shape = log_weights.shape
-    upstream = gradient.sum_to_size(*shape[:-1], 1)
-    return torch.addcmul(shares.sum_to_size(shape), log_weights.exp(), upstream, value=-1)
+        return to_value, to_logits, to_loc, ratio.neg_().addcmul_(to_loc, z), None
 
 
 class _Shared(torch.autograd.Function):
@@ -84,28 +82,32 @@ class _Shared(torch.autograd.Function):
         powers = torch.cat([x * x, x, x.new_ones(len(x), 1)], 1)
         constant = -(0.5 * mu * mu * precision + scale.log() + LOG_SQRT_2PI).sum(1, keepdim=True)
         coefficients = torch.cat([-0.5 * precision, mu * precision, constant], 1)
-        log_weights = logits.log_softmax(-1)
-        terms = (powers @ coefficients.T).to(value.dtype).add_(log_weights)
+        terms = logits.log_softmax(-1)
+        if dtype == terms.dtype:
+            terms.addmm_(powers, coefficients.T)
+        else:
+            terms.add_((powers @ coefficients.T).to(terms.dtype))
         total, result = _exponentiate(terms)
         ctx.event_dim = 1
-        ctx.save_for_backward(value, logits, loc, scale, powers, mu, precision, log_weights, terms, total)
+        ctx.save_for_backward(value, logits, loc, scale, powers, mu, precision, terms, total)
         return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        *inputs, powers, mu, precision, log_weights, terms, total = ctx.saved_tensors
+        *inputs, powers, mu, precision, terms, total = ctx.saved_tensors
         if torch.is_grad_enabled():
             return _plain_gradients(ctx, tuple(inputs), gradient)
         size, gradient = mu.shape[1], gradient.unsqueeze(-1)
-        shares = terms * (gradient / total)
-        to_logits = _logit_gradient(shares, gradient, log_weights) if ctx.needs_input_grad[1] else None
-        shares = shares.to(powers.dtype)
-        second, first, mass = (powers.T @ shares).T.split([size, size, 1], 1)
+        factor, to_logits = gradient / total, None
+        if ctx.needs_input_grad[1]:
+            to_logits = inputs[1].softmax(-1).mul_(-gradient).addcmul_(terms, factor)
+        terms = terms.to(powers.dtype)
+        second, first, mass = (terms.T @ (powers * factor)).split([size, size, 1], 1)
         to_loc = (first - mu * mass) * precision
         to_scale = ((second - mu * (2 * first - mu * mass)) * precision - mass) / inputs[3]
         to_value = None
         if ctx.needs_input_grad[0]:
-            to_value = shares @ (mu * precision) - powers[:, size:-1] * (shares @ precision)
+            to_value = factor * (terms @ (mu * precision) - powers[:, size:-1] * (terms @ precision))
         return to_value, to_logits, to_loc, to_scale, None
 
 
@@ -128,12 +130,10 @@ def diagonal_log_prob(value: Tensor, logits: Tensor, loc: Tensor, scale: Tensor,
         if dtype := _product_dtype(*shared):
             batch = broadcast_shapes(value.shape[:-1], logits.shape[:-1])
             rows = value.expand(*batch, -1).reshape(-1, loc.shape[-1])
-            if logits.dim() > 1:
-                logits = logits.expand(*batch, -1).reshape(-1, logits.shape[-1])
-            result = _Shared.apply(rows, logits, *shared, dtype).reshape(batch)
+            flat = logits.expand(*batch, -1).reshape(len(rows), -1)
+            result = _Shared.apply(rows, flat, *shared, dtype).reshape(batch)
             if not result.detach().sum().isnan():  # a value's square overflowed otherwise
                 return result
-            logits = logits.reshape(*batch, -1) if logits.dim() > 1 else logits
     return _Direct.apply(value, logits, loc, scale, event_dim)
 
 
@@ -149,5 +149,6 @@ def full_log_prob(value: Tensor, logits: Tensor, loc: Tensor, whitening: Tensor)
     z = whiten(value.unsqueeze(-2) - loc, whitening)
     constant = whitening.diagonal(dim1=-2, dim2=-1).log().sum(-1) - LOG_SQRT_2PI * z.shape[-1]
     terms = logits.log_softmax(-1) + constant - 0.5 * (z * z).sum(-1)
-    top = terms.detach().amax(-1, keepdim=True).clamp(min=torch.finfo(terms.dtype).min)
-    return (terms - top).clamp(min=_NEGLIGIBLE).exp().sum(-1).log() + top.squeeze(-1)
+    top = terms.detach().amax(-1, keepdim=True)
+    shifted = terms - top.clamp(min=torch.finfo(terms.dtype).min)
+    return shifted.clamp(min=_NEGLIGIBLE).exp().sum(-1).log() + top.squeeze(-1)

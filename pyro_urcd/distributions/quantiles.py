@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .kernels import LOG2_E
 from .tensors import broadcast_shapes, row_numbers
 
 
@@ -61,7 +62,7 @@ def _newton(probs: Tensor, loc: Tensor, scale: Tensor, q: Tensor) -> Tensor:
     for iteration in range(200):
         z = (loc - x).mul_(slope).clamp_(-limit, limit)
         probit = torch.special.ndtri(z.erfc().mul_(probs).sum(0).mul_(0.5).clamp_(max=1 - eps))
-        density = z.square_().neg_().exp_().mul_(heights).sum(0) * math.sqrt(2)
+        density = z.square_().mul_(-LOG2_E).exp2_().mul_(heights).sum(0) * math.sqrt(2)
         error = probit - target
         low, high = torch.where(error < 0, x, low), torch.where(error < 0, high, x)
         newton = x - error * torch.exp(-0.5 * probit.square()) / density

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,11 +14,16 @@ PIECE = 2**22
 
 def broadcast_shapes(*shapes: Sequence[int]) -> torch.Size:
     """`torch.broadcast_shapes`, many times faster."""
+    if len(shapes) == 2 and shapes[0] == shapes[1]:
+        return torch.Size(shapes[0])
     return torch.Size(np.broadcast_shapes(*shapes))
 
 
-def as_floats(*values: object) -> list[Tensor]:
+def as_floats(*values: Any) -> list[Tensor]:
     """Convert to tensors of one floating dtype, on the device of the first tensor."""
+    kinds = {v.dtype if isinstance(v, Tensor) else None for v in values}
+    if kinds in ({torch.float32}, {torch.float64}):
+        return list(values)
     device = next((v.device for v in values if isinstance(v, Tensor)), None)
     arrays = [v if isinstance(v, Tensor) else _as_array(v, device) for v in values]
     dtypes = {a.dtype for a in arrays if isinstance(a, Tensor) and a.is_floating_point()}
@@ -62,16 +68,30 @@ def search(table: Tensor, values: Tensor, *, right: bool) -> Tensor:
     own = tuple(axis for axis, size in enumerate(batch) if size != 1)
     front = tuple(range(len(own)))
     values = values.expand(shape).movedim(own, front)
-    rows = table.reshape(-1, table.shape[-1]).contiguous()
+    rows = table.reshape(math.prod(batch), table.shape[-1]).contiguous()
     queries = values.reshape(len(rows), math.prod(values.shape[len(own) :])).contiguous()
-    return torch.searchsorted(rows, queries, right=right).reshape(values.shape).movedim(front, own)
+    if right and rows.shape[1] <= min(queries.shape[1], 256) and queries.numel() > 2**13:
+        found = _count_up_to(rows, queries)
+    else:
+        found = torch.searchsorted(rows, queries, right=right)
+    return found.reshape(values.shape).movedim(front, own)
+
+
+def _count_up_to(rows: Tensor, queries: Tensor) -> Tensor:
+    """A binary search without branches, four times as fast on many queries of short rows."""
+    bits = rows.shape[1].bit_length()
+    padded = torch.nn.functional.pad(rows, (0, 2**bits - rows.shape[1]), value=math.nan)
+    count = torch.zeros_like(queries, dtype=torch.long)
+    for step in (2**bit for bit in reversed(range(bits))):
+        count.add_(padded[:, step - 1 :].gather(1, count).le_(queries).long(), alpha=step)
+    return count
 
 
 def pick(probs: Tensor, shape: torch.Size) -> Tensor:
     """Draw categories of the given shape; one with probability zero is never drawn."""
     cumulative = probs.detach().cumsum(-1, dtype=torch.float64 if probs.shape[-1] > 256 else None)
     uniform = torch.rand(shape, dtype=cumulative.dtype, device=probs.device)
-    return search(cumulative / cumulative[..., -1:], uniform, right=True).contiguous()
+    return search(cumulative[..., :-1] / cumulative[..., -1:], uniform, right=True).contiguous()
 
 
 def safe_log(mass: Tensor) -> Tensor:

@@ -10,20 +10,8 @@ from torch import Tensor
 from torch.distributions import Transform, constraints
 
 from .gaussian import GaussianMixture
+from .intervals import ToInterval, constraint_for, interior
 from .tensors import as_floats, broadcast_shapes
-
-
-def interior(value: Tensor, support: Any) -> Tensor:
-    """Move values that lie on the support's boundary just inside it."""
-    base, limits = getattr(support, "base_constraint", support), torch.finfo(value.dtype)
-    if base is constraints.simplex:
-        return value.clamp(min=limits.eps)
-    for name, sign in (("lower_bound", 1), ("upper_bound", -1)):
-        if hasattr(base, name):
-            bound = torch.as_tensor(getattr(base, name), dtype=value.dtype, device=value.device)
-            inside = bound + sign * (bound.abs() * limits.eps + math.sqrt(limits.tiny))
-            value = value.clamp(min=inside) if sign > 0 else value.clamp(max=inside)
-    return value
 
 
 class TransformedMixture(dist.TransformedDistribution):
@@ -31,22 +19,15 @@ class TransformedMixture(dist.TransformedDistribution):
 
     Args:
         base: The law of Z.
-        transform: A bijection onto `support`; increasing, if it acts on each coordinate.
-        support: The set that holds all the mass.
+        transform: A `ToInterval` or `ToSimplex`.
     """
 
-    def __init__(self, base: GaussianMixture, transform: Transform, support: constraints.Constraint, validate_args: bool | None = None) -> None:
-        self.transform, self._support = transform, support
+    def __init__(self, base: GaussianMixture, transform: Transform, validate_args: bool | None = None) -> None:
+        self.transform = transform
         super().__init__(base, [transform], validate_args=validate_args)
 
     def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "TransformedMixture":
-        base = self.base_dist.expand(batch_shape)
-        return TransformedMixture(base, self.transform, self._support, self._validate_args)
-
-    @constraints.dependent_property(is_discrete=False)
-    def support(self) -> Any:
-        extra = self.event_dim - self._support.event_dim
-        return constraints.independent(self._support, extra) if extra else self._support
+        return TransformedMixture(self.base_dist.expand(batch_shape), self.transform, self._validate_args)
 
     @property
     def probs(self) -> Tensor:
@@ -54,8 +35,7 @@ class TransformedMixture(dist.TransformedDistribution):
         return self.base_dist.probs
 
     def _push(self, z: Tensor) -> Tensor:
-        value = self.transform(z)
-        return value if self._support is constraints.simplex else interior(value, self._support)
+        return interior(self.transform(z), self.transform)
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return self._push(self.base_dist.sample(sample_shape))
@@ -64,7 +44,7 @@ class TransformedMixture(dist.TransformedDistribution):
         value = as_floats(self.base_dist.loc, value)[1]
         if self._validate_args:
             self._validate_sample(value)
-        inside = interior(value, self._support)
+        inside = interior(value, self.transform)
         z = self.transform.inv(inside)
         stretch = self.transform.log_abs_det_jacobian(z, inside)
         if self.transform.codomain.event_dim < self.event_dim:
@@ -73,10 +53,10 @@ class TransformedMixture(dist.TransformedDistribution):
 
     def cdf(self, value: Tensor) -> Tensor:
         value = as_floats(self.base_dist.loc, value)[1]
-        below = self._scalar_base().cdf(self.transform.inv(interior(value, self._support)))
+        below = self._scalar_base().cdf(self.transform.inv(interior(value, self.transform)))
         value = value.squeeze(-1) if self.event_shape and value.dim() else value
-        below = below.masked_fill(value <= getattr(self._support, "lower_bound", -math.inf), 0)
-        return below.masked_fill(value >= getattr(self._support, "upper_bound", math.inf), 1)
+        low, high = self._intervals().bounds(value)
+        return below.masked_fill(value <= low, 0).masked_fill(value >= high, 1)
 
     def icdf(self, value: Tensor) -> Tensor:
         return self.transform(self._scalar_base().icdf(value))
@@ -86,12 +66,16 @@ class TransformedMixture(dist.TransformedDistribution):
             raise ValueError("cdf and icdf need a scalar event; take marginal(i) of a vector first")
         return self.base_dist
 
+    def _intervals(self) -> ToInterval:
+        if not isinstance(self.transform, ToInterval):
+            raise NotImplementedError("marginals on the simplex have no closed form; use sample")
+        return self.transform
+
     def marginal(self, index: int | Sequence[int]) -> "TransformedMixture":
         """The law of one coordinate or of several. Not available on the simplex."""
-        if self.transform.codomain.event_dim:
-            raise NotImplementedError("marginals on the simplex have no closed form; use sample")
-        base = self.base_dist.marginal(index)
-        return TransformedMixture(base, self.transform, self._support, self._validate_args)
+        index = self.base_dist._coordinates(index)
+        transform = self._intervals().coordinates(index)
+        return TransformedMixture(self.base_dist.marginal(index), transform, self._validate_args)
 
     def expectation(self, fn: Callable[[Tensor], Tensor], num_points: int = 1024) -> Tensor:
         """`E[fn(Y)]`, as in `SoftmaxMixture.expectation`."""
@@ -119,28 +103,33 @@ class TransformedMixture(dist.TransformedDistribution):
 class RoundedNormal(dist.TorchDistribution):
     """The law of the integer nearest to `transform(Z)`, with Z ~ Normal(loc, scale).
 
-    `transform` increases from half below the support's lower bound to half above its upper one.
+    Args:
+        transform: Increases from half below the least integer to half above the greatest.
+        ceiling: A further upper bound for each member of the batch, which takes all mass above it.
     """
 
     arg_constraints = {"loc": constraints.real, "scale": constraints.positive}  # noqa: RUF012
 
-    def __init__(self, loc: Tensor, scale: Tensor, transform: Transform, support: constraints.Constraint) -> None:
+    def __init__(self, loc: Tensor, scale: Tensor, transform: ToInterval, ceiling: Tensor | None = None) -> None:
         self.loc, self.scale = torch.broadcast_tensors(loc, scale)
-        self.transform, self._support = transform, support
-        self.low = getattr(support, "lower_bound", -math.inf)
-        self.high = getattr(support, "upper_bound", math.inf)
+        self.transform, self.ceiling = transform, ceiling
+        low, high = transform.bounds(self.loc.new_zeros((), dtype=torch.float64))
+        self.low, self.high = low + 0.5, high - 0.5 if ceiling is None else ceiling.double()
         super().__init__(self.loc.shape, validate_args=False)
 
     @constraints.dependent_property(is_discrete=True, event_dim=0)
     def support(self) -> Any:
-        return self._support
+        if self.ceiling is None and len(set(zip(self.transform.low, self.transform.high, strict=True))) == 1:
+            return self.transform.support(discrete=True)
+        return constraint_for(self.low.to(self.loc), self.high.to(self.loc), discrete=True)
 
     def coordinates(self, index: int | list[int]) -> "RoundedNormal":
         """The members at `index` of the last batch dimension."""
-        return RoundedNormal(self.loc[..., index], self.scale[..., index], self.transform, self._support)
+        ceiling = None if self.ceiling is None else self.ceiling.expand(self.batch_shape)[..., index]
+        return RoundedNormal(self.loc[..., index], self.scale[..., index], self.transform.coordinates(index), ceiling)
 
     def _round(self, z: Tensor) -> Tensor:
-        return (self.transform(z) + 0.5).floor().clamp(self.low, self.high)
+        return (self.transform(z) + 0.5).floor().clamp(self.low.to(z), self.high.to(z))
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         noise = torch.randn(self.shape(torch.Size(sample_shape)), dtype=self.loc.dtype, device=self.loc.device)
@@ -149,7 +138,7 @@ class RoundedNormal(dist.TorchDistribution):
     def _upper_edge(self, count: Tensor) -> Tensor:
         """The standard score at which rounding passes from `count` to the next integer."""
         count = count.double()  # the edges of a large count differ only in late digits
-        z = (self.transform.inv(count.clamp(self.low, self.high - 1) + 0.5) - self.loc) / self.scale
+        z = (self.transform.inv(count.minimum(self.high - 1).maximum(self.low) + 0.5) - self.loc) / self.scale
         return z.masked_fill(count < self.low, -1e6).masked_fill(count >= self.high, 1e6)
 
     def cdf(self, value: Tensor) -> Tensor:
@@ -162,7 +151,7 @@ class RoundedNormal(dist.TorchDistribution):
         upper = torch.special.log_ndtr(high)
         gap = (torch.special.log_ndtr(low) - upper).clamp(max=-1e-300)
         result = (upper + (-gap.expm1()).log()).to(self.loc.dtype)
-        return result.masked_fill(~self._support.check(value), -math.inf)
+        return result.masked_fill(~self.support.check(value), -math.inf)
 
     def _moments(self) -> tuple[Tensor, Tensor]:
         """Sums over 256 cells: single integers where those span the mass, else runs of them."""
@@ -171,7 +160,7 @@ class RoundedNormal(dist.TorchDistribution):
         start, mean, square, below = first, 0 * loc, 0 * loc, 0 * loc
         for step in range(1, 257):
             end = self._round(loc + scale * (12 * step / 256 - 6)).detach()
-            end = torch.maximum(end, start).clamp(max=self.high)
+            end = torch.maximum(end, start).minimum(self.high)
             reached = torch.special.ndtr(self._upper_edge(end))
             mass, centre = reached - below, (start + end) / 2 - first
             mean, square = mean + mass * centre, square + mass * centre**2
@@ -188,4 +177,4 @@ class RoundedNormal(dist.TorchDistribution):
 
     def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "RoundedNormal":
         shape = broadcast_shapes(batch_shape, self.batch_shape)
-        return RoundedNormal(self.loc.expand(shape), self.scale, self.transform, self._support)
+        return RoundedNormal(self.loc.expand(shape), self.scale, self.transform, self.ceiling)

@@ -1,0 +1,7 @@
+"""From inputs to distributions: feature handling, networks and component families."""
+
+from .conditional import ConditionalMixture
+from .families import Family, FixedAtoms, FixedComponents, Labels
+from .moving import MovingAtoms, MovingGaussians
+
+__all__ = ["ConditionalMixture", "Family", "FixedAtoms", "FixedComponents", "Labels", "MovingAtoms", "MovingGaussians"]

@@ -1,0 +1,165 @@
+"""The conditional law: a feature map, a network and a family of components."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from pyro.distributions import ConditionalDistribution
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from ..distributions.tensors import under_transform
+from .arrays import as_numbers, narrow_columns, require_finite
+from .families import Family, Labels
+from .inputs import Argument, Signature
+from .moving import MovingGaussians
+from .network import ResidualNetwork
+from .scaling import Standardize, Trend
+
+_ROWS_AT_ONCE = 4096  # keeps a large batch's activations in the cache
+
+
+class ConditionalMixture(ConditionalDistribution, nn.Module):
+    """The law `x ↦ Σₙ softmax(f(φ(x)))ₙ · μₙ(x)`. Calling it gives a Pyro distribution.
+
+    `fit` builds one by itself, or trains the one that you pass as `law=`.
+
+    Args:
+        in_features: The number of features: of x, or of `feature_map(x)` if there is one.
+        components: The family μ. By default, eight scalar `MovingGaussians`.
+        feature_map: φ, any module from raw rows `(n, ...)` to features `(n, in_features)`.
+        network: f, any module from `(n, in_features)` to `(n, components.num_outputs)`.
+        width: The width of the default network, a residual MLP.
+        depth: Its number of hidden layers.
+        members: How many default networks are trained side by side, and then pooled.
+
+    Attributes:
+        history: The losses of the last `fit`, or None.
+    """
+
+    def __init__(
+        self,
+        in_features: int | Signature,
+        components: Family | None = None,
+        *,
+        feature_map: nn.Module | None = None,
+        network: nn.Module | None = None,
+        width: int = 64,
+        depth: int = 3,
+        members: int = 1,
+    ) -> None:
+        nn.Module.__init__(self)
+        if min(width, depth, members) < 1:
+            raise ValueError("width, depth and members must be positive")
+        if members > 1 and network is not None:
+            raise ValueError("members applies to the default network, but network was given")
+        if not isinstance(components, Family | None):
+            raise TypeError(f"components must be a family such as MovingGaussians, got {type(components).__name__}")
+        if not isinstance(in_features, Signature):
+            in_features = Signature([Argument("x", (in_features,))])
+        self.signature, size = in_features, in_features.num_numbers
+        self.components = MovingGaussians() if components is None else components
+        self.feature_map, self.members = feature_map, members
+        self.standardize = Standardize(size)
+        self.trend = Trend(size, self.components.num_shifts)
+        self.network = network if network is not None else ResidualNetwork(
+            size,
+            self.components.num_outputs,
+            width=width,
+            depth=depth,
+            members=members,
+            num_levels=self.signature.num_levels,
+        )
+        self.history: Any = None
+        # Parameters that `fit` froze when it finished, and trains again if it is called again.
+        self._resting: list[str] = []
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """The distribution of the outcome at each input, in the outcome's own units."""
+        values = self.signature.bind(args, kwargs)
+        features = self.featurize(values)
+        rows = features.reshape(-1, features.shape[-1])
+        outputs = [self._outputs(part.expand(self.members, -1, -1)) for part in rows.split(_ROWS_AT_ONCE)]
+        joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
+        if any(isinstance(value, Tensor) and value.dtype == torch.float64 for value in values):
+            joined = joined.double()
+        logits, *moving = self.components(joined, self.trend(rows).to(joined.dtype))
+        if not moving:  # the members weight the same components
+            pooled = [logits.log_softmax(-1).logsumexp(0) - math.log(self.members)]
+        else:
+            logits = logits.log_softmax(-1) if self.members > 1 else logits
+            pooled = [part.movedim(0, 1).flatten(1, 2) for part in (logits, *moving)]
+        batch, bounds = features.shape[:-1], {}
+        if self.signature.ceiling is not None:
+            argument = self.signature.arguments[self.signature.ceiling]
+            ceiling = argument.read(values[self.signature.ceiling])[0].squeeze(-1)
+            bounds["ceiling"] = ceiling.to(features.device).expand(batch)
+        law = self.components.mixture(*(p.reshape(batch + p.shape[1:]) for p in pooled), **bounds)
+        law._validate_args = Distribution._validate_args
+        return law
+
+    def condition(self, context: Any) -> Any:
+        """Pyro's name for calling the law. A tuple holds several arguments."""
+        several = isinstance(context, tuple) and len(self.signature.arguments) > 1
+        return self(*context) if several else self(context)
+
+    @property
+    def classes(self) -> list[Any]:
+        """The labels of a classifier, in the order of `law(x).probs`."""
+        if not isinstance(self.components, Labels):
+            raise AttributeError("only a law over labels has classes")
+        return list(self.components.names or self.components.atoms[:, 0].tolist())
+
+    def raw_features(self, values: Sequence[Any]) -> tuple[Tensor, Tensor]:
+        """Numbers before standardisation, and category codes."""
+        if self.feature_map is None:
+            numbers, codes = self.signature.read(values)
+        else:
+            rows = self.read_rows(values[0])
+            numbers = self.feature_map(rows)
+            if numbers.shape[-1] != len(self.trend.weight):
+                raise ValueError(f"feature_map gave shape {tuple(numbers.shape)}, but in_features is {len(self.trend.weight)}")
+            codes = numbers.new_zeros(*numbers.shape[:-1], 0)
+        return numbers.to(self.trend.weight.device), codes.to(self.trend.weight.device)
+
+    def read_rows(self, x: Any) -> Tensor:
+        """x as the feature map receives it."""
+        return read_rows(self.signature.arguments[0].ordered(x), self.feature_map).to(self.trend.weight.device)
+
+    def featurize(self, values: Sequence[Any]) -> Tensor:
+        """What the network receives: standardised numbers, then category codes."""
+        return self.scaled(*self.raw_features(values))
+
+    def scaled(self, numbers: Tensor, codes: Tensor) -> Tensor:
+        numbers = self.standardize(numbers).to(self.trend.weight.dtype)
+        return torch.cat([numbers, codes.to(numbers.dtype)], -1) if codes.shape[-1] else numbers
+
+    def _outputs(self, features: Tensor) -> Tensor:
+        if isinstance(self.network, ResidualNetwork):
+            return self.network(features)
+        outputs = self.network(features[0])
+        if outputs.shape != (features.shape[1], self.components.num_outputs):
+            raise ValueError(f"network gave shape {tuple(outputs.shape)}, but the components need (n, {self.components.num_outputs})")
+        return outputs.unsqueeze(0)
+
+    def member_laws(self, features: Tensor, shift: Tensor) -> Any:
+        """Each member's own law, for features `(members, B, d)` and their trend."""
+        return self.components.mixture(*self.components(self._outputs(features), shift))
+
+
+def read_rows(x: Any, module: nn.Module | None) -> Tensor:
+    """Rows for a user's module: integers if it embeds them, otherwise its own float dtype."""
+    rows = as_numbers("x", x)
+    if not rows.requires_grad and not under_transform():
+        require_finite(rows, "x")
+    layers = [] if module is None else list(module.modules())
+    if not rows.is_floating_point() and any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in layers):
+        return rows
+    tensors = [] if module is None else [*module.parameters(), *module.buffers()]
+    own = next((t.dtype for t in tensors if t.is_floating_point()), None)
+    if own is not None:
+        return rows.to(own)
+    if isinstance(x, Tensor) and rows.is_floating_point():
+        return rows
+    return narrow_columns(rows)

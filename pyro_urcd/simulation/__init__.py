@@ -1,0 +1,7 @@
+"""From a Pyro model to draws, and from draws to a law."""
+
+from .distilling import distill
+from .predictive import PredictiveLaw
+from .simulating import Simulation, simulate
+
+__all__ = ["PredictiveLaw", "Simulation", "distill", "simulate"]

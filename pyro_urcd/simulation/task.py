@@ -1,0 +1,183 @@
+"""What a distilled law predicts, and from which inputs, as read from the model."""
+
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import constraints
+
+from ..nn.inputs import Argument, Signature
+from ..nn.supports import Support
+from .dataflow import Source, touched
+from .program import Program
+from .sites import RETURN, Site
+
+
+def choose_targets(sites: Mapping[str, Site], wanted: list[str]) -> list[str]:
+    """The named sites in execution order; else the one observed site, or the return value."""
+    if unknown := [name for name in wanted if name not in sites or sites[name].kind == "factor"]:
+        raise ValueError(f"site names {unknown}, but the model has {list(sites)}")
+    if wanted:
+        return [name for name in sites if name in wanted]
+    observed = [name for name, site in sites.items() if site.kind == "observed"]
+    if len(observed) == 1:
+        return observed
+    if RETURN in sites:  # a returned site knows its support
+        return [next(n for n, s in sites.items() if s.value is sites[RETURN].value)]
+    raise ValueError(f"site is needed, since the model returns no array; it has {list(sites)}")
+
+
+class Task:
+    """The layout of a program's inputs and targets.
+
+    Attributes:
+        inputs: The model's arguments that the law takes.
+        given: The sites that it takes after them.
+        groups: For each input, its categorical columns and whether an unseen category is an error.
+    """
+
+    def __init__(self, program: Program, inputs: list[str], given: list[str], categorical: Collection[Any]) -> None:
+        self.program, self.given = program, given
+        rows, call = program.rows, program.call
+        if unknown := [n for n in given if n not in program.sites or n in program.targets or n in call.values]:
+            raise ValueError(f"given names {unknown}, which must be sites other than the target, and unlike any argument")
+        aligned = rows.layout.aligned if rows else ()
+        self.inputs = [n for n in call.values if n in inputs] or [n for n in aligned if n not in program.observed_arguments]
+        for name in aligned:
+            observed = program.observed_elements(call.values[name])
+            if observed.any() and (name in inputs or not observed.reshape(len(observed), -1).any(0).all()):
+                raise ValueError(f"{name} holds observed values, which cannot be inputs; pass the inputs as an argument of their own")
+        if not given and not self.inputs:
+            raise ValueError(
+                f"no argument has one entry for each row of {program.targets}; pass the inputs to "
+                "learn on after the model, as an array or a function x(n)"
+            )
+        self.axes = dict(rows.axes) if rows else {}
+        if rows is None:  # a simulator without inputs: any plate holds its rows
+            for name in [*program.targets, *given]:
+                site, outer = program.sites[name], program.sites[program.targets[0]].plates
+                if dims := [dim for plate, dim in site.plates.items() if plate in outer]:
+                    self.axes[name] = len(site.fn.batch_shape) + min(dims)
+        elif missing := [name for name in program.targets if name not in self.axes]:
+            raise ValueError(f"site {missing} has no axis with one entry for each row of {self.inputs}")
+        self.groups = {name: self._groups(name, categorical) for name in self.inputs}
+        self._check_categorical(categorical)
+
+    def by_row(self, name: str, draws: Tensor, num_rows: int) -> Tensor:
+        """Draws `(S, *site shape)` as `(rows, S, *rest)`, without padding before the row axis."""
+        axis = self.axes.get(name)
+        if axis is None:
+            return draws.expand(num_rows, *draws.shape)
+        padding = [index + 1 for index in range(axis) if draws.shape[index + 1] == 1]
+        return draws.movedim(axis + 1, 0)[:num_rows].squeeze([index + 1 for index in padding])
+
+    @staticmethod
+    def join(parts: list[Tensor]) -> Tensor:
+        """One scalar site's draws `(rows, S)` as they are; any others joined as `(rows, S, D)`."""
+        if len(parts) == 1 and parts[0].dim() == 2:
+            return parts[0]
+        return torch.cat([part.reshape(*part.shape[:2], -1) for part in parts], -1)
+
+    def _columns(self, name: str) -> list[str] | None:
+        original = self.program.call.originals.get(name)
+        return [str(column) for column in original.columns] if hasattr(original, "columns") else None
+
+    def _declared(self, name: str, key: Any) -> list[int]:
+        size, columns = self.program.call.values[name][0].numel(), self._columns(name) or []
+        if key == name:
+            return list(range(size))
+        if str(key) in columns:
+            return [columns.index(str(key))]
+        return [key % size] if type(key) is int and len(self.inputs) == 1 and -size <= key < size else []
+
+    def _check_categorical(self, categorical: Collection[Any]) -> None:
+        if unknown := [key for key in categorical if not any(self._declared(n, key) for n in self.inputs)]:
+            raise ValueError(f"categorical names {unknown}, which are neither among {self.inputs} nor their columns")
+
+    def _groups(self, name: str, categorical: Collection[Any]) -> dict[int, bool]:
+        program, tensor = self.program, self.program.call.values[name]
+        flat = tensor.reshape(len(tensor), -1)
+        groups = {column: True for key in categorical for column in self._declared(name, key)}
+        for index, table, shape in program.inspector.flow.lookups:
+            used = touched({s for s in index if not s.indirect}, tensor).reshape(flat.shape).any(0)
+            for column in used.nonzero().flatten().tolist():
+                if (flat[:, column].double() % 1 == 0).all():
+                    groups[column] = groups.get(column, False) or self._tells_apart(table, shape)
+        return groups
+
+    def _tells_apart(self, table: frozenset[Source], shape: torch.Size) -> bool:
+        """Whether the groups of an indexed table differ in law, unlike those drawn afresh."""
+        program, pending, seen = self.program, list(table), set()
+        fixed = program.replayed | program.held | set(self.given)
+        while pending:
+            source = pending.pop()
+            if source.site is None or source.site in fixed:
+                if set(source.root.shape) & set(shape) - {1} and not _is_constant(source):
+                    return True
+            elif source.site not in seen:
+                seen.add(source.site)
+                pending += program.sites[source.site].reads
+        return not seen
+
+    def signature(self, values: Mapping[str, Tensor], ceiling: str | None) -> Signature:
+        """The law's arguments, described from its training inputs."""
+        arguments = []
+        for name in [*self.inputs, *self.given]:
+            groups = self.groups.get(name, {})
+            if name in self.given and not values[name].is_floating_point():
+                groups = dict.fromkeys(range(values[name][0].numel()), True)
+            argument = Argument.describe(name, values[name], list(groups))
+            argument.columns, argument.closed = self._columns(name), [c for c in groups if groups[c]]
+            for column in groups.keys() - argument.closed:
+                del argument.levels[column][1:]  # all groups, seen or not, share one vector
+            arguments.append(argument)
+        return Signature(arguments, self.given, None if ceiling is None else self.inputs.index(ceiling))
+
+    def support(self, outcomes: Tensor) -> tuple[Any, str | None]:
+        """The support that the model gives its targets, and any input that is their upper bound."""
+        program = self.program
+        sites = [program.sites[name] for name in program.targets]
+        declared = [getattr(site.fn, "support", None) for site in sites]
+        if len(sites) == 1 and declared[0] is constraints.one_hot:
+            return constraints.one_hot, None
+        if all(site.kind == "deterministic" and n != RETURN or site.fn is None for n, site in zip(program.targets, sites, strict=True)):
+            whole = not outcomes.is_floating_point() and outcomes.dtype != torch.bool
+            return (self._integers(outcomes) if whole else None), None
+        parts, ceiling = [], None
+        for name, site, constraint in zip(program.targets, sites, declared, strict=True):
+            size = self.by_row(name, site.value.unsqueeze(0), 1).numel()
+            while isinstance(constraint, constraints.independent):
+                constraint = constraint.base_constraint
+            if isinstance(constraint, constraints.multinomial):
+                constraint = constraints.nonnegative_integer
+            if not hasattr(constraint, "lower_bound") and not hasattr(constraint, "upper_bound"):
+                parts.append(Support.read(constraint, size))
+                continue
+            ends = []
+            for end, unbounded in (("lower_bound", -math.inf), ("upper_bound", math.inf)):
+                bound = getattr(constraint, end, unbounded)
+                rows = self.by_row(name, torch.as_tensor(bound, dtype=torch.float64).expand(site.value.shape)[None], 10**9 if name in self.axes else 1)
+                sources = program.inspector.flow.sources(bound)
+                inputs = [n for n in self.inputs if any(s.root is program.call.values[n] for s in sources)]
+                if any(source.site for source in sources):  # it moves with a latent
+                    rows = torch.full_like(rows, unbounded)
+                elif inputs or (rows != rows[0]).any():
+                    equal = [n for n in inputs if torch.equal(program.call.values[n].double().flatten(), rows.flatten())]
+                    if not (equal and constraint.is_discrete and end == "upper_bound" and len(sites) == size == 1):
+                        raise ValueError(f"the support of {name!r} differs between rows; pass a support= that holds them all")
+                    ceiling, rows = equal[0], torch.full_like(rows, unbounded)
+                ends.append(tuple(rows[0].flatten().tolist()))
+            parts.append(Support(ends[0], ends[1], constraint.is_discrete))
+        return Support.join(parts), ceiling
+
+    @staticmethod
+    def _integers(outcomes: Tensor) -> Support:
+        size = outcomes[0, 0].numel()
+        return Support((0.0 if outcomes.min() >= 0 else -math.inf,) * size, (math.inf,) * size, True)
+
+
+def _is_constant(source: Source) -> bool:
+    """Whether a source is a plain tensor of one value, like the zeros of a prior's mean."""
+    return source.site is None and bool((source.root == source.root.flatten()[0]).all())

@@ -1,0 +1,38 @@
+"""Objectives: from a batch of laws and their outcomes `(S, *batch, *event)` to a loss each."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..distributions import EmpiricalMixture
+from ..transport.distance import between
+from ..transport.line import sort
+from ..transport.measures import from_atoms, from_samples, is_atomic
+
+Objective = Callable[[Any, Tensor], Tensor]
+
+
+def likelihood(law: Any, draws: Tensor) -> Tensor:
+    """The mean negative log-likelihood."""
+    return -law.log_prob(draws).mean(0)
+
+
+def transport(law: Any, draws: Tensor) -> Tensor:
+    """W1 to the empirical measure of the draws; sliced W1 for vectors.
+
+    It needs many draws for each input: against one draw, the nearest law is a point.
+    """
+    if len(draws) < 2:
+        raise ValueError("the transport objective needs several draws for each input; pass draws=")
+    if isinstance(law, EmpiricalMixture) and is_atomic(law):
+        target = from_samples("draws", draws, None, law.event_dim)
+        return between(from_atoms(law), target, num_projections=16)
+    if law.event_shape.numel() != 1:
+        raise ValueError("for vector outcomes, the transport objective needs bare atoms")
+    # The law's quantile at the middle of each draw's share of the mass.
+    levels = (torch.arange(len(draws), device=draws.device) + 0.5) / len(draws)
+    quantiles = law.icdf(levels.reshape(-1, *(1 for _ in law.batch_shape)))
+    gaps = (quantiles - sort(draws.movedim(0, -1)).movedim(-1, 0)).abs().mean(0)
+    return gaps.reshape(law.batch_shape)

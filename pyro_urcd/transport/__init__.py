@@ -1,0 +1,5 @@
+"""Wasserstein distances."""
+
+from .distance import wasserstein
+
+__all__ = ["wasserstein"]

@@ -1,0 +1,37 @@
+"""Nearest neighbours and k-means."""
+
+import torch
+from torch import Tensor
+
+from ..distributions.tensors import PIECE
+
+
+def nearest(points: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
+    """Each point's distance to its nearest centre, and that centre's index."""
+    origin = centres.mean(0)
+    points, centres = points - origin, centres - origin
+    norms = centres.square().sum(1)
+    parts = points.split(max(PIECE // len(centres), 1))
+    index = torch.cat([torch.addmm(norms, part, centres.T, alpha=-2).min(1).indices for part in parts])
+    return (points - centres[index]).norm(dim=1), index
+
+
+def spread_out(points: Tensor, count: int) -> Tensor:
+    """Indices of k-means++ seeds: each is drawn by its squared distance to the earlier ones."""
+    chosen = [torch.randint(len(points), (1,), device=points.device)]
+    gaps = torch.full_like(points[:, 0], torch.inf)
+    for _ in range(count - 1):
+        gaps = torch.minimum(gaps, (points - points[chosen[-1]]).square().sum(1))
+        chosen.append(torch.multinomial(gaps + torch.finfo(gaps.dtype).tiny, 1))
+    return torch.cat(chosen)
+
+
+def k_means(points: Tensor, count: int, iterations: int) -> tuple[Tensor, Tensor]:
+    """Centres `(count, D)` and each point's cluster."""
+    centres = points[spread_out(points, count)]
+    for _ in range(iterations):
+        index = nearest(points, centres)[1]
+        sizes = index.bincount(minlength=count).unsqueeze(1)
+        sums = torch.zeros_like(centres).index_add_(0, index, points)
+        centres = torch.where(sizes > 0, sums / sizes.clamp(min=1), centres)
+    return centres, nearest(points, centres)[1]
