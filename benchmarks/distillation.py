@@ -40,7 +40,9 @@ def network(x, y=None):
     """Two layers of 50, written so that Predictive can vectorise it."""
     hidden = x
     for layer, (rows, columns) in enumerate([(x.shape[1], 50), (50, 50), (50, 1)]):
-        weight = pyro.sample(f"w{layer}", dist.Normal(0.0, rows**-0.5).expand([rows, columns]).to_event(2))
+        weight = pyro.sample(
+            f"w{layer}", dist.Normal(0.0, rows**-0.5).expand([rows, columns]).to_event(2)
+        )
         bias = pyro.sample(f"b{layer}", dist.Normal(0.0, 1.0).expand([1, columns]).to_event(2))
         hidden = hidden @ weight + bias
         hidden = hidden.tanh() if layer < 2 else hidden.squeeze(-1)
@@ -61,10 +63,14 @@ def query_speed():
     new, levels = torch.rand(10_000, 4) * 4 - 2, torch.tensor([0.05, 0.5, 0.95])
 
     def predictive(parallel):
-        draws = Predictive(network, guide=guide, num_samples=1000, return_sites=["y"], parallel=parallel)
+        draws = Predictive(
+            network, guide=guide, num_samples=1000, return_sites=["y"], parallel=parallel
+        )
         return draws(new)["y"].reshape(1000, -1).quantile(levels, 0)
 
-    own, *peers = race(lambda: law(new).icdf(levels[:, None]), lambda: predictive(False), lambda: predictive(True))
+    own, *peers = race(
+        lambda: law(new).icdf(levels[:, None]), lambda: predictive(False), lambda: predictive(True)
+    )
     gap = (law(new).icdf(levels[:, None]) - predictive(False)).abs().mean().item()
     table("Ours, ms", "Predictive, s", "Parallel, s", "Speed-up (100)", "Mean gap in quantiles")
     row(own * 1e3, *peers, min(peers) / own, gap)

@@ -15,7 +15,9 @@ def ours(logits, loc, scale):
 
 
 def peer(logits, loc, scale):
-    return dist.MixtureSameFamily(dist.Categorical(logits=logits), dist.Normal(loc, scale).to_event(1))
+    return dist.MixtureSameFamily(
+        dist.Categorical(logits=logits), dist.Normal(loc, scale).to_event(1)
+    )
 
 
 def parameters(batch, size, dim, shared):
@@ -32,9 +34,19 @@ def log_prob_case(shape, shared, target):
         return scores, *torch.autograd.grad(scores.sum(), tensors)
 
     exact = step(peer, [tensor.double() for tensor in tensors], value.double())
-    error = max(((a - b).abs().max() / b.abs().max()).item() for a, b in zip(step(ours), exact, strict=True))
+    error = max(
+        ((a - b).abs().max() / b.abs().max()).item() for a, b in zip(step(ours), exact, strict=True)
+    )
     own, other = race(lambda: step(ours), lambda: step(peer))
-    row("shared" if shared else "per input", shape, own * 1e3, other * 1e3, other / own, target, error)
+    row(
+        "shared" if shared else "per input",
+        shape,
+        own * 1e3,
+        other * 1e3,
+        other / own,
+        target,
+        error,
+    )
 
 
 def sampling_case(dim):
@@ -44,7 +56,7 @@ def sampling_case(dim):
 
 
 def import_cost():
-    code = "import pyro, time; t = time.perf_counter(); import pyro_urcd; print(time.perf_counter() - t)"
+    code = "import pyro, time; t = time.time(); import pyro_urcd; print(time.time() - t)"
     return sorted(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(3))[1]
 
 

@@ -44,6 +44,8 @@ if __name__ == "__main__":
     table("Model", "Ours, ms", "By hand, ms", "Predictive, s", "Speed-up (100)", "Over by hand (2)")
     for model in (regression, shares, correlated, walk):
         assert urcd.simulate(model, num_samples=2).vectorized
-        own, by_hand = race(lambda m=model: urcd.simulate(m, num_samples=DRAWS), lambda m=model: m((DRAWS,)))
+        own, by_hand = race(
+            lambda m=model: urcd.simulate(m, num_samples=DRAWS), lambda m=model: m((DRAWS,))
+        )
         peer = seconds(Predictive(model, num_samples=DRAWS))[1]
         row(model.__name__, own * 1e3, by_hand * 1e3, peer, peer / own, own / by_hand)

@@ -19,7 +19,9 @@ class Heteroscedastic:
 
     def law(self, x):
         first, bias, second, offset = self.weights
-        return dist.Laplace((x @ first + bias).relu() @ second + offset, (x.norm(dim=-1) / 2).sqrt())
+        return dist.Laplace(
+            (x @ first + bias).relu() @ second + offset, (x.norm(dim=-1) / 2).sqrt()
+        )
 
     def __call__(self, x):
         with pyro.plate("rows", len(x)):
@@ -68,4 +70,9 @@ class Dropout:
 
 
 def paper_tasks(seed=0):
-    return [Heteroscedastic(5, seed), Heteroscedastic(100, seed), Dropout(10, seed), Dropout(500, seed)]
+    return [
+        Heteroscedastic(5, seed),
+        Heteroscedastic(100, seed),
+        Dropout(10, seed),
+        Dropout(500, seed),
+    ]

@@ -11,7 +11,9 @@ import torch
 
 def reseed(*key: int) -> None:
     """Seed torch, NumPy and Python from a key such as (seed, chunk index)."""
-    first, second, third = map(int, np.random.SeedSequence([k % 2**64 for k in key]).generate_state(3))
+    first, second, third = map(
+        int, np.random.SeedSequence([k % 2**64 for k in key]).generate_state(3)
+    )
     torch.default_generator.manual_seed(first)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(first)

@@ -5,4 +5,10 @@ from .gaussian import GaussianMixture
 from .mixture import SoftmaxMixture
 from .transformed import RoundedNormal, TransformedMixture
 
-__all__ = ["EmpiricalMixture", "GaussianMixture", "RoundedNormal", "SoftmaxMixture", "TransformedMixture"]
+__all__ = [
+    "EmpiricalMixture",
+    "GaussianMixture",
+    "RoundedNormal",
+    "SoftmaxMixture",
+    "TransformedMixture",
+]

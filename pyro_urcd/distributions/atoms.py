@@ -63,7 +63,8 @@ def _shared_rank(probs: Tensor, owner: Tensor, weights: Tensor, level: Tensor) -
     """The quantile's rank among sorted, shared atoms: first its block, then its place there."""
     size, width = probs.shape[-1], math.isqrt(len(owner)) + 1
     owner, weights = (
-        torch.nn.functional.pad(t, (0, -len(t) % width)).reshape(-1, width) for t in (owner, weights)
+        torch.nn.functional.pad(t, (0, -len(t) % width)).reshape(-1, width)
+        for t in (owner, weights)
     )
     table = weights.new_zeros(len(owner), size).scatter_add_(1, owner, weights).T
     shape = broadcast_shapes(probs.shape[:-1], level.shape)

@@ -92,9 +92,16 @@ class EmpiricalMixture(SoftmaxMixture):
         self.bandwidth, self.discrete = None, discrete
         if bandwidth is not None:
             self.bandwidth = as_floats(floats, bandwidth)[1].to(floats)
-            if broadcast_shapes(self.bandwidth.shape, atoms.shape)[-2 - event_dim :] != atoms.shape[-2 - event_dim :]:
-                raise ValueError(f"bandwidth has shape {tuple(self.bandwidth.shape)}, atoms {tuple(atoms.shape)}")
-            shape = broadcast_shapes(shape, self.bandwidth.shape[: max(self.bandwidth.dim() - event_dim, 0)])
+            if (
+                broadcast_shapes(self.bandwidth.shape, atoms.shape)[-2 - event_dim :]
+                != atoms.shape[-2 - event_dim :]
+            ):
+                raise ValueError(
+                    f"bandwidth has shape {tuple(self.bandwidth.shape)}, atoms {tuple(atoms.shape)}"
+                )
+            shape = broadcast_shapes(
+                shape, self.bandwidth.shape[: max(self.bandwidth.dim() - event_dim, 0)]
+            )
         batch_shape = mixture_batch_shape(self.logits, shape[:-1], "atoms")
         self._set_shapes(batch_shape, atoms.shape[atoms.dim() - event_dim :], validate_args)
 
@@ -142,7 +149,7 @@ class EmpiricalMixture(SoftmaxMixture):
         return constraints.real_vector if self.event_shape else constraints.real
 
     @property
-    def has_enumerate_support(self) -> bool:  # type: ignore[override]
+    def has_enumerate_support(self) -> bool:
         """Bare atoms can be enumerated when the whole batch shares them."""
         shared = self.atoms.shape[: -2 - self.event_dim].numel() == 1
         return self.bandwidth is None and shared and self.weights.shape[:-2].numel() == 1
@@ -164,7 +171,10 @@ class EmpiricalMixture(SoftmaxMixture):
             table = (cumulative / cumulative[..., -1:] + rows.unsqueeze(-1)).flatten()
             row = take(rows, index)
             uniform = torch.rand(index.shape, dtype=table.dtype, device=index.device)
-            atom = torch.searchsorted(table, row + uniform.clamp(max=1 - 1e-8), right=True) - row * size
+            atom = (
+                torch.searchsorted(table, row + uniform.clamp(max=1 - 1e-8), right=True)
+                - row * size
+            )
 
         def drawn(table: Tensor) -> Tensor:
             axis = -2 - self.event_dim
@@ -177,7 +187,10 @@ class EmpiricalMixture(SoftmaxMixture):
         return torch.addcmul(points, drawn(self.bandwidth), torch.randn_like(points))
 
     def _validate_sample(self, value: Tensor) -> None:
-        if self.bandwidth is None and value.shape[value.dim() - self.event_dim :] == self.event_shape:
+        if (
+            self.bandwidth is None
+            and value.shape[value.dim() - self.event_dim :] == self.event_shape
+        ):
             if not torch._is_all_true(self.support.check(self._like_atoms(value))):
                 raise ValueError(
                     "value is not one of the atoms, and bare atoms have no density. To score "
@@ -193,7 +206,9 @@ class EmpiricalMixture(SoftmaxMixture):
     def _log_prob(self, value: Tensor) -> Tensor:
         if self.bandwidth is not None:
             return super()._log_prob(value)
-        mass = exact.mass_by_component(self.atoms, self.weights, self._like_atoms(value), self.event_dim)
+        mass = exact.mass_by_component(
+            self.atoms, self.weights, self._like_atoms(value), self.event_dim
+        )
         return safe_logsumexp(self.logits.log_softmax(-1) + safe_log(mass))
 
     def score_parts(self, value: Tensor) -> ScoreParts:
@@ -227,7 +242,9 @@ class EmpiricalMixture(SoftmaxMixture):
             raise ValueError("bare atoms are not Gaussians; call .smooth(bandwidth) first")
         logits = self.logits.log_softmax(-1).unsqueeze(-1) + safe_log(self.weights)
         axis = -2 - self.event_dim
-        loc, scale = (t.flatten(axis, axis + 1) for t in torch.broadcast_tensors(self.atoms, self.bandwidth))
+        loc, scale = (
+            t.flatten(axis, axis + 1) for t in torch.broadcast_tensors(self.atoms, self.bandwidth)
+        )
         flat = GaussianMixture(logits.flatten(-2), loc, scale, self.event_dim, validate_args=False)
         return flat.expand(self.batch_shape)
 
@@ -265,7 +282,9 @@ def pad_samples(atoms: Any, weights: Any) -> tuple[Tensor, Tensor | None]:
         raise ValueError("atoms holds samples whose points differ in shape")
     lengths = [len(sample) for sample in samples]
     longest = max(lengths)
-    padded = torch.stack([torch.cat([s, s[:1].expand(longest - len(s), *s.shape[1:])]) for s in samples])
+    padded = torch.stack(
+        [torch.cat([s, s[:1].expand(longest - len(s), *s.shape[1:])]) for s in samples]
+    )
     if weights is None and min(lengths) == longest:
         return padded, None
     if weights is None:

@@ -51,13 +51,19 @@ class GaussianMixture(SoftmaxMixture):
             raise ValueError(f"event_dim cannot be {event_dim} with {self._form}")
         self.logits, loc, spread = as_floats(logits, loc, spreads[self._form])
         if loc.dim() < event_dim or (full and spread.shape[-2:] != loc.shape[-1:] * 2):
-            raise ValueError(f"loc {tuple(loc.shape)} and {self._form} {tuple(spread.shape)} do not describe vectors of one length")
+            raise ValueError(
+                f"loc {tuple(loc.shape)} and {self._form} {tuple(spread.shape)} do not describe "
+                "vectors of one length"
+            )
         shape = loc.shape
         if spread.shape != shape:
             try:
                 shape = broadcast_shapes(shape, spread.shape[:-1] if full else spread.shape)
             except ValueError:
-                raise ValueError(f"loc {tuple(loc.shape)} and {self._form} {tuple(spread.shape)} do not broadcast") from None
+                raise ValueError(
+                    f"loc {tuple(loc.shape)} and {self._form} {tuple(spread.shape)} do not "
+                    "broadcast"
+                ) from None
         cut = len(shape) - event_dim
         batch_shape = mixture_batch_shape(self.logits, shape[:cut], "loc")
         tail = tuple(shape)[cut - 1 :]
@@ -129,9 +135,14 @@ class GaussianMixture(SoftmaxMixture):
 
     def _log_prob(self, value: Tensor) -> Tensor:
         if value.shape[value.dim() - self.event_dim :] != self.event_shape:
-            raise ValueError(f"value has shape {tuple(value.shape)}, but events have shape {tuple(self.event_shape)}")
+            raise ValueError(
+                f"value has shape {tuple(value.shape)}, but events have shape "
+                f"{tuple(self.event_shape)}"
+            )
         diagonal = self._form == "scale"
-        value, logits, loc, spread = as_floats(value, self.logits, self.loc, self._spread if diagonal else self.whitening)
+        value, logits, loc, spread = as_floats(
+            value, self.logits, self.loc, self._spread if diagonal else self.whitening
+        )
 
         def score(part: Tensor) -> Tensor:
             if diagonal:
@@ -143,7 +154,9 @@ class GaussianMixture(SoftmaxMixture):
         # Many draws are scored in pieces, to bound the temporaries.
         each = broadcast_shapes(value.shape[1:], self.shape()).numel() * self.num_components
         step = max(PIECE // max(each, 1), 1)
-        return score(value) if len(value) <= step else torch.cat(list(map(score, value.split(step))))
+        return (
+            score(value) if len(value) <= step else torch.cat(list(map(score, value.split(step))))
+        )
 
     def _cdf(self, value: Tensor) -> Tensor:
         z = (self.loc - value.unsqueeze(-1)) / (self._spread * math.sqrt(2))
@@ -161,7 +174,9 @@ class GaussianMixture(SoftmaxMixture):
         loc, validate = self.loc[..., index], self._validate_args
         if isinstance(index, int) or self._form == "scale":
             event_dim = int(isinstance(index, list))
-            return GaussianMixture(self.logits, loc, self.scale[..., index], event_dim, validate_args=validate)
+            return GaussianMixture(
+                self.logits, loc, self.scale[..., index], event_dim, validate_args=validate
+            )
         factor = triangular_factor(self.scale_tril[..., index, :])
         return GaussianMixture(self.logits, loc, scale_tril=factor, validate_args=validate)
 
@@ -200,7 +215,9 @@ def normal_rule(num_points: int, size: int) -> tuple[Tensor, Tensor]:
         nodes = torch.linspace(-reach, reach, num_points, dtype=torch.float64)
         return nodes.unsqueeze(1), (-0.5 * nodes**2).softmax(0)
     half = max(num_points // 2, 2 * size)
-    uniform = torch.quasirandom.SobolEngine(size, scramble=True, seed=0).draw(half, dtype=torch.float64)
+    uniform = torch.quasirandom.SobolEngine(size, scramble=True, seed=0).draw(
+        half, dtype=torch.float64
+    )
     nodes = torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9))
     # Mirrored and whitened, so that polynomials up to degree three are exact.
     nodes = nodes @ invert_lower(torch.linalg.cholesky(nodes.T @ nodes / half)).T

@@ -14,7 +14,7 @@ Bounds = tuple[float, ...]
 
 
 def constraint_for(low: Any, high: Any, discrete: bool) -> constraints.Constraint:
-    """Torch's constraint for the closed range between two bounds, either of which may be infinite."""
+    """Torch's constraint for the closed range between two bounds, which may be infinite."""
     has_low, has_high = (isinstance(b, Tensor) or math.isfinite(b) for b in (low, high))
     if discrete and has_high:
         return constraints.integer_interval(low, high)
@@ -50,27 +50,44 @@ class ToInterval(Transform):
     def support(self, discrete: bool) -> constraints.Constraint:
         """The range, or the integers that it rounds to."""
         margin = 0.5 * discrete
-        ranges = [(low + margin, high - margin) for low, high in zip(self.low, self.high, strict=True)]
+        ranges = [
+            (low + margin, high - margin) for low, high in zip(self.low, self.high, strict=True)
+        ]
         parts = [constraint_for(low, high, discrete) for low, high in ranges]
         return parts[0] if len(set(ranges)) == 1 else constraints.cat(parts, -1)
 
     def coordinates(self, index: int | Sequence[int]) -> "ToInterval":
         chosen = [index] if isinstance(index, int) else list(index)
-        return ToInterval(tuple(self.low[i] for i in chosen), tuple(self.high[i] for i in chosen), self.reach[chosen])
+        return ToInterval(
+            tuple(self.low[i] for i in chosen),
+            tuple(self.high[i] for i in chosen),
+            self.reach[chosen],
+        )
 
     def bounds(self, like: Tensor) -> tuple[Tensor, Tensor]:
         return like.new_tensor(self.low).squeeze(), like.new_tensor(self.high).squeeze()
 
     def _by_kind(self, value: Tensor, free: Any, half: Any, closed: Any) -> Tensor:
         """Apply to each coordinate the formula for its kind of range."""
-        kinds = [(math.isfinite(a), math.isfinite(b)) for a, b in zip(self.low, self.high, strict=True)]
+        kinds = [
+            (math.isfinite(a), math.isfinite(b)) for a, b in zip(self.low, self.high, strict=True)
+        ]
         if len(set(kinds)) > 1:
-            parts = [self.coordinates(i)._by_kind(v, free, half, closed) for i, v in enumerate(value.unbind(-1))]
+            parts = [
+                self.coordinates(i)._by_kind(v, free, half, closed)
+                for i, v in enumerate(value.unbind(-1))
+            ]
             return torch.stack(parts, -1)
         (low, high), reach = self.bounds(value), self.reach.to(value).squeeze()
         if all(kinds[0]):
             return closed(value, low, high)
-        return half(value, low, 1, reach) if kinds[0][0] else half(value, high, -1, reach) if kinds[0][1] else free(value)
+        return (
+            half(value, low, 1, reach)
+            if kinds[0][0]
+            else half(value, high, -1, reach)
+            if kinds[0][1]
+            else free(value)
+        )
 
     def _call(self, z: Tensor) -> Tensor:
         return self._by_kind(
@@ -85,7 +102,9 @@ class ToInterval(Transform):
             distance = side * (y - end) / reach
             return side * (distance + (-(-distance).expm1()).log())
 
-        return self._by_kind(y, lambda y: y, half, lambda y, low, high: (y - low).log() - (high - y).log())
+        return self._by_kind(
+            y, lambda y: y, half, lambda y, low, high: (y - low).log() - (high - y).log()
+        )
 
     def log_abs_det_jacobian(self, z: Tensor, y: Tensor) -> Tensor:
         return self._by_kind(
@@ -103,7 +122,9 @@ def interior(value: Tensor, transform: Transform) -> Tensor:
         return value.clamp(min=math.sqrt(limits.tiny))
     low, high = (bound.clamp(limits.min, limits.max) for bound in transform.bounds(value))
     margin = math.sqrt(limits.tiny)
-    return value.clamp(low + (low.abs() * limits.eps + margin), high - (high.abs() * limits.eps + margin))
+    return value.clamp(
+        low + (low.abs() * limits.eps + margin), high - (high.abs() * limits.eps + margin)
+    )
 
 
 class ToSimplex(Transform):

@@ -30,7 +30,9 @@ def _plain(value: Tensor, logits: Tensor, loc: Tensor, scale: Tensor, event_dim:
 def _plain_gradients(ctx: Any, inputs: tuple[Tensor, ...], gradient: Tensor) -> tuple[Any, ...]:
     """Gradients that can be differentiated again."""
     inputs = tuple(tensor.view_as(tensor) for tensor in inputs)  # one may be passed twice
-    wanted = [tensor for tensor, needed in zip(inputs, ctx.needs_input_grad, strict=False) if needed]
+    wanted = [
+        tensor for tensor, needed in zip(inputs, ctx.needs_input_grad, strict=False) if needed
+    ]
     value, logits, loc, scale = inputs
     result = _plain(value, logits, loc, scale, ctx.event_dim)
     found = iter(torch.autograd.grad(result, wanted, gradient, create_graph=True))
@@ -41,7 +43,9 @@ class _Direct(torch.autograd.Function):
     """The direct formula, with few temporaries and a hand-written backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, value: Tensor, logits: Tensor, loc: Tensor, scale: Tensor, event_dim: int) -> Tensor:
+    def forward(
+        ctx: Any, value: Tensor, logits: Tensor, loc: Tensor, scale: Tensor, event_dim: int
+    ) -> Tensor:
         z = (value.unsqueeze(-1 - event_dim) - loc).div_(scale)
         log_weights, scores = logits.log_softmax(-1), scale.log()
         if scores.shape == z.shape:
@@ -65,7 +69,11 @@ class _Direct(torch.autograd.Function):
         if ctx.event_dim:
             # Stacking, unlike broadcasting along a short last axis, runs at memory speed.
             size = z.shape[-1]
-            shares = torch.stack([shares] * size, -1) if size <= 8 else shares.unsqueeze(-1).repeat_interleave(size, -1)
+            shares = (
+                torch.stack([shares] * size, -1)
+                if size <= 8
+                else shares.unsqueeze(-1).repeat_interleave(size, -1)
+            )
         ratio = shares.div_(scale)
         to_loc = ratio * z
         to_value = -to_loc.sum(-1 - ctx.event_dim) if ctx.needs_input_grad[0] else None
@@ -76,7 +84,9 @@ class _Shared(torch.autograd.Function):
     """Components `(N, D)` shared by values `(B, D)`: the quadratic form is one matrix product."""
 
     @staticmethod
-    def forward(ctx: Any, value: Tensor, logits: Tensor, loc: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    def forward(
+        ctx: Any, value: Tensor, logits: Tensor, loc: Tensor, scale: Tensor, dtype: torch.dtype
+    ) -> Tensor:
         centre = loc.mean(0).to(dtype)
         x, mu, precision = value - centre, loc - centre, scale.to(dtype) ** -2
         powers = torch.cat([x * x, x, x.new_ones(len(x), 1)], 1)
@@ -107,7 +117,9 @@ class _Shared(torch.autograd.Function):
         to_scale = ((second - mu * (2 * first - mu * mass)) * precision - mass) / inputs[3]
         to_value = None
         if ctx.needs_input_grad[0]:
-            to_value = factor * (terms @ (mu * precision) - powers[:, size:-1] * (terms @ precision))
+            to_value = factor * (
+                terms @ (mu * precision) - powers[:, size:-1] * (terms @ precision)
+            )
         return to_value, to_logits, to_loc, to_scale, None
 
 
@@ -119,13 +131,19 @@ def _product_dtype(loc: Tensor, scale: Tensor) -> torch.dtype | None:
     return torch.float64 if spread < (1e4 if loc.dtype == torch.float64 else 1e10) else None
 
 
-def diagonal_log_prob(value: Tensor, logits: Tensor, loc: Tensor, scale: Tensor, event_dim: int) -> Tensor:
+def diagonal_log_prob(
+    value: Tensor, logits: Tensor, loc: Tensor, scale: Tensor, event_dim: int
+) -> Tensor:
     """Log-density for scalar or diagonal components; `loc` has its full event shape."""
     if under_transform():
         return _plain(value, logits, loc, scale, event_dim)
     if scale.shape != loc.shape:
         loc, scale = torch.broadcast_tensors(loc, scale)
-    if event_dim and value.numel() * loc.numel() > 2**15 * loc.shape[-1] and loc.shape[:-2].numel() == 1:
+    if (
+        event_dim
+        and value.numel() * loc.numel() > 2**15 * loc.shape[-1]
+        and loc.shape[:-2].numel() == 1
+    ):
         shared = loc.reshape(loc.shape[-2:]), scale.reshape(loc.shape[-2:])
         if dtype := _product_dtype(*shared):
             batch = broadcast_shapes(value.shape[:-1], logits.shape[:-1])

@@ -34,6 +34,7 @@ class SoftmaxMixture(TorchDistribution):
         components: Any distribution with batch shape `(..., N)`.
     """
 
+    _validate_args: bool
     arg_constraints: dict[str, Any] = {"logits": _Logits()}  # noqa: RUF012
 
     def __init__(
@@ -91,7 +92,7 @@ class SoftmaxMixture(TorchDistribution):
         return ops.joint_support(self.components)
 
     @property
-    def has_enumerate_support(self) -> bool:  # type: ignore[override]
+    def has_enumerate_support(self) -> bool:
         return self.components.has_enumerate_support
 
     def enumerate_support(self, expand: bool = True) -> Tensor:
@@ -111,6 +112,10 @@ class SoftmaxMixture(TorchDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         value = self._as_value(value)
+        if not value.numel():  # torch's constraints cannot check empty vectors
+            return self._over_batch(
+                self.logits.new_empty(value.shape[: value.dim() - self.event_dim])
+            )
         if self._validate_args:
             self._validate_sample(value)
         return self._over_batch(self._log_prob(value))
@@ -127,7 +132,9 @@ class SoftmaxMixture(TorchDistribution):
         cut = result.dim() - event_dim
         if result.shape[:cut] == self.batch_shape:
             return result
-        return result.expand(broadcast_shapes(result.shape[:cut], self.batch_shape) + result.shape[cut:])
+        return result.expand(
+            broadcast_shapes(result.shape[:cut], self.batch_shape) + result.shape[cut:]
+        )
 
     def _average(self, values: Tensor, event_dim: int) -> Tensor:
         return self._over_batch(weighted_sum(self._weights, values, event_dim), event_dim)
@@ -159,7 +166,9 @@ class SoftmaxMixture(TorchDistribution):
         return self._marginal(self._coordinates(index)).expand(self.batch_shape)
 
     def _marginal(self, index: int | list[int]) -> "SoftmaxMixture":
-        return SoftmaxMixture(self.logits, ops.marginal(self.components, index), self._validate_args)
+        return SoftmaxMixture(
+            self.logits, ops.marginal(self.components, index), self._validate_args
+        )
 
     def _require_vector(self, what: str) -> None:
         if self.event_dim != 1:
@@ -225,7 +234,9 @@ class SoftmaxMixture(TorchDistribution):
             return root
         with torch.no_grad():
             inner = inner & self.support.check(point)
-            point = torch.where(inner, point, torch.distributions.biject_to(self.support)(0 * point))
+            point = torch.where(
+                inner, point, torch.distributions.biject_to(self.support)(0 * point)
+            )
             density = self._log_prob(point).exp().clamp(min=torch.finfo(root.dtype).tiny)
         return root + (gap - gap.detach()) * (inner / density)
 
@@ -259,7 +270,15 @@ class SoftmaxMixture(TorchDistribution):
         components = self.components
         if components.has_enumerate_support:
             points = components.enumerate_support(expand=False)
-            yield points.expand(-1, *points.shape[1 : -1 - self.event_dim], self.num_components, *self.event_shape), components.log_prob(points).exp()
+            yield (
+                points.expand(
+                    -1,
+                    *points.shape[1 : -1 - self.event_dim],
+                    self.num_components,
+                    *self.event_shape,
+                ),
+                components.log_prob(points).exp(),
+            )
             return
         draw = components.rsample if components.has_rsample else components.sample
         weights = self.logits.new_full((num_points,), 1 / num_points)

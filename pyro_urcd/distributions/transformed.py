@@ -22,12 +22,16 @@ class TransformedMixture(dist.TransformedDistribution):
         transform: A `ToInterval` or `ToSimplex`.
     """
 
-    def __init__(self, base: GaussianMixture, transform: Transform, validate_args: bool | None = None) -> None:
+    def __init__(
+        self, base: GaussianMixture, transform: Transform, validate_args: bool | None = None
+    ) -> None:
         self.transform = transform
         super().__init__(base, [transform], validate_args=validate_args)
 
     def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "TransformedMixture":
-        return TransformedMixture(self.base_dist.expand(batch_shape), self.transform, self._validate_args)
+        return TransformedMixture(
+            self.base_dist.expand(batch_shape), self.transform, self._validate_args
+        )
 
     @property
     def probs(self) -> Tensor:
@@ -42,6 +46,8 @@ class TransformedMixture(dist.TransformedDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         value = as_floats(self.base_dist.loc, value)[1]
+        if not value.numel():
+            return self.base_dist.log_prob(value)
         if self._validate_args:
             self._validate_sample(value)
         inside = interior(value, self.transform)
@@ -49,7 +55,9 @@ class TransformedMixture(dist.TransformedDistribution):
         stretch = self.transform.log_abs_det_jacobian(z, inside)
         if self.transform.codomain.event_dim < self.event_dim:
             stretch = stretch.sum(-1)
-        return (self.base_dist.log_prob(z) - stretch).masked_fill(~self.support.check(value), -math.inf)
+        return (self.base_dist.log_prob(z) - stretch).masked_fill(
+            ~self.support.check(value), -math.inf
+        )
 
     def cdf(self, value: Tensor) -> Tensor:
         value = as_floats(self.base_dist.loc, value)[1]
@@ -82,14 +90,25 @@ class TransformedMixture(dist.TransformedDistribution):
         return self.base_dist.expectation(lambda z: fn(self._push(z)), num_points)
 
     def _moment(self, fn: Callable[[Tensor], Tensor]) -> Tensor:
-        return self.expectation(fn, 1024 if self.base_dist.event_shape.numel() > 1 else 96)
+        return self.expectation(fn, 256 if self.base_dist.event_shape.numel() > 1 else 96)
+
+    def _by_coordinate(self, moment: str) -> Tensor | None:
+        """A moment from the marginals, whose quadrature is far more precise, where they exist."""
+        if self.event_shape.numel() == 1 or not isinstance(self.transform, ToInterval):
+            return None
+        return torch.stack(
+            [getattr(self.marginal(i), moment) for i in range(self.event_shape[0])], -1
+        )
 
     @property
     def mean(self) -> Tensor:
-        return self._moment(lambda y: y)
+        mean = self._by_coordinate("mean")
+        return self._moment(lambda y: y) if mean is None else mean
 
     @property
     def variance(self) -> Tensor:
+        if (variance := self._by_coordinate("variance")) is not None:
+            return variance
         mean = self.mean
         return self._moment(lambda y: (y - mean) ** 2)
 
@@ -97,7 +116,9 @@ class TransformedMixture(dist.TransformedDistribution):
     def covariance_matrix(self) -> Tensor:
         self.base_dist._require_vector("covariance_matrix")
         mean = self.mean
-        return self._moment(lambda y: (y - mean).unsqueeze(-1) * (y - mean).unsqueeze(-2))
+        rough = self._moment(lambda y: (y - mean).unsqueeze(-1) * (y - mean).unsqueeze(-2))
+        correction = (self.variance / rough.diagonal(dim1=-2, dim2=-1)).sqrt()
+        return rough * correction.unsqueeze(-1) * correction.unsqueeze(-2)
 
 
 class RoundedNormal(dist.TorchDistribution):
@@ -110,7 +131,9 @@ class RoundedNormal(dist.TorchDistribution):
 
     arg_constraints = {"loc": constraints.real, "scale": constraints.positive}  # noqa: RUF012
 
-    def __init__(self, loc: Tensor, scale: Tensor, transform: ToInterval, ceiling: Tensor | None = None) -> None:
+    def __init__(
+        self, loc: Tensor, scale: Tensor, transform: ToInterval, ceiling: Tensor | None = None
+    ) -> None:
         self.loc, self.scale = torch.broadcast_tensors(loc, scale)
         self.transform, self.ceiling = transform, ceiling
         low, high = transform.bounds(self.loc.new_zeros((), dtype=torch.float64))
@@ -119,26 +142,37 @@ class RoundedNormal(dist.TorchDistribution):
 
     @constraints.dependent_property(is_discrete=True, event_dim=0)
     def support(self) -> Any:
-        if self.ceiling is None and len(set(zip(self.transform.low, self.transform.high, strict=True))) == 1:
+        if (
+            self.ceiling is None
+            and len(set(zip(self.transform.low, self.transform.high, strict=True))) == 1
+        ):
             return self.transform.support(discrete=True)
         return constraint_for(self.low.to(self.loc), self.high.to(self.loc), discrete=True)
 
     def coordinates(self, index: int | list[int]) -> "RoundedNormal":
         """The members at `index` of the last batch dimension."""
-        ceiling = None if self.ceiling is None else self.ceiling.expand(self.batch_shape)[..., index]
-        return RoundedNormal(self.loc[..., index], self.scale[..., index], self.transform.coordinates(index), ceiling)
+        ceiling = (
+            None if self.ceiling is None else self.ceiling.expand(self.batch_shape)[..., index]
+        )
+        return RoundedNormal(
+            self.loc[..., index], self.scale[..., index], self.transform.coordinates(index), ceiling
+        )
 
     def _round(self, z: Tensor) -> Tensor:
         return (self.transform(z) + 0.5).floor().clamp(self.low.to(z), self.high.to(z))
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        noise = torch.randn(self.shape(torch.Size(sample_shape)), dtype=self.loc.dtype, device=self.loc.device)
+        noise = torch.randn(
+            self.shape(torch.Size(sample_shape)), dtype=self.loc.dtype, device=self.loc.device
+        )
         return self._round((self.loc + self.scale * noise).detach())
 
     def _upper_edge(self, count: Tensor) -> Tensor:
         """The standard score at which rounding passes from `count` to the next integer."""
         count = count.double()  # the edges of a large count differ only in late digits
-        z = (self.transform.inv(count.minimum(self.high - 1).maximum(self.low) + 0.5) - self.loc) / self.scale
+        z = (
+            self.transform.inv(count.minimum(self.high - 1).maximum(self.low) + 0.5) - self.loc
+        ) / self.scale
         return z.masked_fill(count < self.low, -1e6).masked_fill(count >= self.high, 1e6)
 
     def cdf(self, value: Tensor) -> Tensor:

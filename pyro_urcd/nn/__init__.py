@@ -4,4 +4,12 @@ from .conditional import ConditionalMixture
 from .families import Family, FixedAtoms, FixedComponents, Labels
 from .moving import MovingAtoms, MovingGaussians
 
-__all__ = ["ConditionalMixture", "Family", "FixedAtoms", "FixedComponents", "Labels", "MovingAtoms", "MovingGaussians"]
+__all__ = [
+    "ConditionalMixture",
+    "Family",
+    "FixedAtoms",
+    "FixedComponents",
+    "Labels",
+    "MovingAtoms",
+    "MovingGaussians",
+]

@@ -12,7 +12,7 @@ def as_array(name: str, value: Any) -> np.ndarray:
     if isinstance(value, Tensor):
         return value.detach().cpu().numpy()
     if np.ma.isMaskedArray(value):
-        return value.astype(float).filled(np.nan)
+        return np.ma.filled(value.astype(float), np.nan)
     try:
         return np.asarray(value)
     except ValueError as error:
@@ -45,7 +45,9 @@ def is_missing(array: np.ndarray) -> np.ndarray:
     """Where an array holds None, NaN, NaT or pandas' NA."""
     if array.dtype.kind != "O":
         return array != array
-    test = np.frompyfunc(lambda v: v is None or (v == v) is not True and (v == v) is not np.True_, 1, 1)
+    test = np.frompyfunc(
+        lambda v: v is None or ((v == v) is not True and (v == v) is not np.True_), 1, 1
+    )
     return np.asarray(test(array), bool)
 
 
@@ -56,7 +58,9 @@ def is_text(value: Any) -> bool:
     if str(getattr(value, "dtype", "")) == "category":
         return True
     array = as_array("a column", value)
-    return array.dtype.kind in "UST" or (array.dtype.kind == "O" and any(isinstance(v, str) for v in array.flat))
+    return array.dtype.kind in "UST" or (
+        array.dtype.kind == "O" and any(isinstance(v, str) for v in array.flat)
+    )
 
 
 def require(good: Tensor, name: str, problem: str) -> None:
@@ -74,7 +78,9 @@ def require_finite(values: Tensor, name: str) -> None:
 def narrow(values: Tensor, resolution: Tensor | float) -> Tensor:
     """Cast to the default dtype, unless that would move a value by more than `resolution`."""
     short = values.to(torch.get_default_dtype())
-    return short if ((short.double() - values.double()).abs() <= resolution).all() else values.double()
+    return (
+        short if ((short.double() - values.double()).abs() <= resolution).all() else values.double()
+    )
 
 
 def narrow_columns(rows: Tensor) -> Tensor:

@@ -55,7 +55,10 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
         if members > 1 and network is not None:
             raise ValueError("members applies to the default network, but network was given")
         if not isinstance(components, Family | None):
-            raise TypeError(f"components must be a family such as MovingGaussians, got {type(components).__name__}")
+            raise TypeError(
+                "components must be a family such as MovingGaussians, got "
+                f"{type(components).__name__}"
+            )
         if not isinstance(in_features, Signature):
             in_features = Signature([Argument("x", (in_features,))])
         self.signature, size = in_features, in_features.num_numbers
@@ -63,13 +66,17 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
         self.feature_map, self.members = feature_map, members
         self.standardize = Standardize(size)
         self.trend = Trend(size, self.components.num_shifts)
-        self.network = network if network is not None else ResidualNetwork(
-            size,
-            self.components.num_outputs,
-            width=width,
-            depth=depth,
-            members=members,
-            num_levels=self.signature.num_levels,
+        self.network = (
+            network
+            if network is not None
+            else ResidualNetwork(
+                size,
+                self.components.num_outputs,
+                width=width,
+                depth=depth,
+                members=members,
+                num_levels=self.signature.num_levels,
+            )
         )
         self.history: Any = None
         # Parameters that `fit` froze when it finished, and trains again if it is called again.
@@ -80,7 +87,9 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
         values = self.signature.bind(args, kwargs)
         features = self.featurize(values)
         rows = features.reshape(-1, features.shape[-1])
-        outputs = [self._outputs(part.expand(self.members, -1, -1)) for part in rows.split(_ROWS_AT_ONCE)]
+        outputs = [
+            self._outputs(part.expand(self.members, -1, -1)) for part in rows.split(_ROWS_AT_ONCE)
+        ]
         joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
         if any(isinstance(value, Tensor) and value.dtype == torch.float64 for value in values):
             joined = joined.double()
@@ -119,13 +128,18 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
             rows = self.read_rows(values[0])
             numbers = self.feature_map(rows)
             if numbers.shape[-1] != len(self.trend.weight):
-                raise ValueError(f"feature_map gave shape {tuple(numbers.shape)}, but in_features is {len(self.trend.weight)}")
+                raise ValueError(
+                    f"feature_map gave shape {tuple(numbers.shape)}, but in_features is "
+                    f"{len(self.trend.weight)}"
+                )
             codes = numbers.new_zeros(*numbers.shape[:-1], 0)
         return numbers.to(self.trend.weight.device), codes.to(self.trend.weight.device)
 
     def read_rows(self, x: Any) -> Tensor:
         """x as the feature map receives it."""
-        return read_rows(self.signature.arguments[0].ordered(x), self.feature_map).to(self.trend.weight.device)
+        return read_rows(self.signature.arguments[0].ordered(x), self.feature_map).to(
+            self.trend.weight.device
+        )
 
     def featurize(self, values: Sequence[Any]) -> Tensor:
         """What the network receives: standardised numbers, then category codes."""
@@ -140,7 +154,10 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
             return self.network(features)
         outputs = self.network(features[0])
         if outputs.shape != (features.shape[1], self.components.num_outputs):
-            raise ValueError(f"network gave shape {tuple(outputs.shape)}, but the components need (n, {self.components.num_outputs})")
+            raise ValueError(
+                f"network gave shape {tuple(outputs.shape)}, but the components need (n, "
+                f"{self.components.num_outputs})"
+            )
         return outputs.unsqueeze(0)
 
     def member_laws(self, features: Tensor, shift: Tensor) -> Any:
@@ -154,7 +171,9 @@ def read_rows(x: Any, module: nn.Module | None) -> Tensor:
     if not rows.requires_grad and not under_transform():
         require_finite(rows, "x")
     layers = [] if module is None else list(module.modules())
-    if not rows.is_floating_point() and any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in layers):
+    if not rows.is_floating_point() and any(
+        isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in layers
+    ):
         return rows
     tensors = [] if module is None else [*module.parameters(), *module.buffers()]
     own = next((t.dtype for t in tensors if t.is_floating_point()), None)

@@ -63,7 +63,9 @@ class FixedComponents(Family):
     def __init__(self, components: Distribution) -> None:
         super().__init__()
         if len(components.batch_shape) != 1:
-            raise ValueError(f"components must have batch shape (N,), got {tuple(components.batch_shape)}")
+            raise ValueError(
+                f"components must have batch shape (N,), got {tuple(components.batch_shape)}"
+            )
         self.components = components
         self.num_outputs, self.event_shape = components.batch_shape[0], components.event_shape
 
@@ -117,7 +119,7 @@ class Labels(FixedAtoms):
     def __init__(self, values: Any, names: Sequence[Any] | None = None) -> None:
         super().__init__(as_numbers("values", values).unsqueeze(1))
         self.has_likelihood, self.names = True, names
-        self.prior = nn.Buffer(torch.zeros(self.num_outputs))
+        self.prior: Tensor = nn.Buffer(torch.zeros(self.num_outputs))
 
     def forward(self, outputs: Tensor, shift: Tensor) -> tuple[Tensor, ...]:
         return (outputs + self.prior,)

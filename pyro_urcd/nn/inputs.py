@@ -47,7 +47,9 @@ class Argument:
             for index, column in enumerate(self._split(value)):
                 if index in declared or is_text(column):
                     array = self._labels(index, column)
-                    self.levels[index] = sorted(set(array.tolist()), key=lambda v: (isinstance(v, str), v))
+                    self.levels[index] = sorted(
+                        set(array.tolist()), key=lambda v: (isinstance(v, str), v)
+                    )
         return self
 
     @property
@@ -57,7 +59,11 @@ class Argument:
     def _position(self, key: Any) -> int:
         if self.columns and str(key) in self.columns:
             return self.columns.index(str(key))
-        if isinstance(key, int | np.integer) and not isinstance(key, bool) and -self.size <= key < self.size:
+        if (
+            isinstance(key, int | np.integer)
+            and not isinstance(key, bool)
+            and -self.size <= key < self.size
+        ):
             return int(key) % self.size
         raise ValueError(f"categorical names {key!r}, which is no column of {self.name}")
 
@@ -92,7 +98,10 @@ class Argument:
             codes = torch.tensor([lookup.get(label, UNSEEN) for label in labels], dtype=torch.long)
         if index in self.closed and not torch._is_all_true(codes != UNSEEN):
             row = int((codes == UNSEEN).nonzero()[0])
-            raise ValueError(f"{self._title(index)} has an unseen category in row {row}; for a new group, distill with resample= naming the groups' latents")
+            raise ValueError(
+                f"{self._title(index)} has an unseen category in row {row}; for a new group, "
+                "distill with resample= naming the groups' latents"
+            )
         return codes
 
     def ordered(self, value: Any) -> Any:
@@ -103,7 +112,9 @@ class Argument:
         names = [str(label) for label in labels]
         wanted = self.columns
         if not hasattr(value, "columns"):
-            return value.iloc[[names.index(n) for n in wanted]] if set(wanted) <= set(names) else value
+            return (
+                value.iloc[[names.index(n) for n in wanted]] if set(wanted) <= set(names) else value
+            )
         if unmatched := [name for name in wanted if names.count(name) != 1]:
             raise ValueError(f"{self.name} must have the columns {unmatched}, once each")
         return value.iloc[:, [names.index(name) for name in wanted]]
@@ -113,7 +124,9 @@ class Argument:
             return shape[:1]  # one column, whether or not it has an axis of its own
         cut = len(shape) - len(self.shape)
         if cut < 0 or shape[cut:] != self.shape:
-            raise ValueError(f"{self.name} has shape {shape}, but each row must have shape {self.shape}")
+            raise ValueError(
+                f"{self.name} has shape {shape}, but each row must have shape {self.shape}"
+            )
         return shape[:cut]
 
     def read(self, value: Any, is_table: bool = True) -> tuple[Tensor, Tensor]:
@@ -125,9 +138,17 @@ class Argument:
             value = as_array(self.name, value)
         if self.levels or hasattr(value, "columns"):
             columns = self._split(value)
-            parts = [self._numbers(self._title(i), c).double() for i, c in enumerate(columns) if i not in self.levels]
+            parts = [
+                self._numbers(self._title(i), c).double()
+                for i, c in enumerate(columns)
+                if i not in self.levels
+            ]
             indices = [self._codes(index, columns[index]) for index in sorted(self.levels)]
-            numbers = torch.stack(parts, -1) if parts else indices[0].new_zeros(len(indices[0]), 0).double()
+            numbers = (
+                torch.stack(parts, -1)
+                if parts
+                else indices[0].new_zeros(len(indices[0]), 0).double()
+            )
         else:
             numbers, indices = self._numbers(self.name, value), []
         numbers = numbers.reshape(*batch, self.size - len(indices))
@@ -181,10 +202,15 @@ class Signature:
 
     def read(self, values: Sequence[Any]) -> tuple[Tensor, Tensor]:
         """All arguments' numbers and codes, with their batch shapes broadcast."""
-        parts = [a.read(v, a.name not in self.latents) for a, v in zip(self.arguments, values, strict=True)]
+        parts = [
+            a.read(v, a.name not in self.latents)
+            for a, v in zip(self.arguments, values, strict=True)
+        ]
         if len(parts) == 1:
             return parts[0]
-        shapes = {a.name: tuple(part[0].shape[:-1]) for a, part in zip(self.arguments, parts, strict=True)}
+        shapes = {
+            a.name: tuple(part[0].shape[:-1]) for a, part in zip(self.arguments, parts, strict=True)
+        }
         try:
             batch = broadcast_shapes(*shapes.values())
         except ValueError:

@@ -9,7 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, Transform, constraints
 
-from ..distributions import EmpiricalMixture, GaussianMixture, RoundedNormal, SoftmaxMixture, TransformedMixture
+from ..distributions import (
+    EmpiricalMixture,
+    GaussianMixture,
+    RoundedNormal,
+    SoftmaxMixture,
+    TransformedMixture,
+)
 from ..distributions.gaussian import invert_lower
 from ..distributions.intervals import ToInterval
 from ..transport.clusters import k_means
@@ -29,7 +35,12 @@ class _Moving(Family):
     The location m and spread s are common to all components, which share what they learn.
     """
 
-    def __init__(self, num_components: int, event_shape: Sequence[int], support: constraints.Constraint | Support | None) -> None:
+    def __init__(
+        self,
+        num_components: int,
+        event_shape: Sequence[int],
+        support: constraints.Constraint | Support | None,
+    ) -> None:
         super().__init__()
         self.event_shape = torch.Size(event_shape)
         self.support = Support.read(support, self.event_shape.numel())
@@ -37,18 +48,23 @@ class _Moving(Family):
             raise ValueError(f"num_components must be positive, got {num_components}")
         size = self.event_shape.numel() - self.support.simplex
         if len(self.event_shape) > 1 or size < 1:
-            raise ValueError(f"outcomes must be scalars or vectors, not of shape {tuple(event_shape)} on {self.support}")
+            raise ValueError(
+                f"outcomes must be scalars or vectors, not of shape {tuple(event_shape)} on "
+                f"{self.support}"
+            )
         self.num_components, self.num_shifts = num_components, size
         levels = (torch.arange(num_components) + 0.5) / num_components
         spread = torch.special.ndtri(levels)
-        self.offsets = nn.Buffer(torch.stack([spread.roll(i * i) for i in range(size)], 1))
-        self.centre = nn.Buffer(torch.zeros(size))
-        self.unit = nn.Buffer(torch.ones(size))
-        self.reach = nn.Buffer(torch.ones(self.event_shape.numel()))
+        self.offsets: Tensor = nn.Buffer(torch.stack([spread.roll(i * i) for i in range(size)], 1))
+        self.centre: Tensor = nn.Buffer(torch.zeros(size))
+        self.unit: Tensor = nn.Buffer(torch.ones(size))
+        self.reach: Tensor = nn.Buffer(torch.ones(self.event_shape.numel()))
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
         if prefix + "centre" in state:  # it may have been widened to resolve the outcomes
-            self.centre = self.centre.to(torch.promote_types(self.centre.dtype, state[prefix + "centre"].dtype))
+            self.centre = self.centre.to(
+                torch.promote_types(self.centre.dtype, state[prefix + "centre"].dtype)
+            )
         super()._load_from_state_dict(state, prefix, *args)
 
     @property
@@ -57,7 +73,11 @@ class _Moving(Family):
 
     def prepare(self, draws: Tensor) -> Tensor:
         vectors = draws.reshape(*draws.shape[:2], -1)
-        require(self.support.contains(vectors), "the outcome", f"is outside the support, {self.support},")
+        require(
+            self.support.contains(vectors),
+            "the outcome",
+            f"is outside the support, {self.support},",
+        )
         return self.support.off_boundary(vectors).reshape(draws.shape)
 
     def _unconstrain(self, draws: Tensor) -> Tensor:
@@ -79,9 +99,16 @@ class _Moving(Family):
         # The trend is only as precise as the features, and a constant outcome has no scale.
         unit = unit.maximum(1e-5 * median_and_spread(values)[1])
         unit = torch.where(unit > 0, unit, 1e-3 * centre.abs().clamp(min=1e-3))
-        resolution = 1e-3 * unit if self.transform is None else 1e-5 * median_and_spread(thin(draws.flatten())[:, None])[1]
+        resolution = (
+            1e-3 * unit
+            if self.transform is None
+            else 1e-5 * median_and_spread(thin(draws.flatten())[:, None])[1]
+        )
         dtype = narrow(thin(draws.flatten(0, 1)), 0 if self.support.discrete else resolution).dtype
-        self.centre, self.unit = centre.to(torch.promote_types(dtype, self.unit.dtype)), unit.to(self.unit.dtype)
+        self.centre, self.unit = (
+            centre.to(torch.promote_types(dtype, self.unit.dtype)),
+            unit.to(self.unit.dtype),
+        )
         return values, (residuals - self.centre) / unit
 
     def _start_at(self, residuals: Tensor) -> None:
@@ -104,7 +131,13 @@ class MovingAtoms(_Moving):
 
     has_likelihood = False
 
-    def __init__(self, num_components: int = 64, event_shape: Sequence[int] = (), *, support: constraints.Constraint | Support | None = None) -> None:
+    def __init__(
+        self,
+        num_components: int = 64,
+        event_shape: Sequence[int] = (),
+        *,
+        support: constraints.Constraint | Support | None = None,
+    ) -> None:
         super().__init__(num_components, event_shape, support)
         if self.support.discrete:
             raise ValueError("moving atoms need a continuous support")
@@ -158,17 +191,24 @@ class MovingGaussians(_Moving):
         self._sizes = [num_components * count for count in (1, size, size, moving)] + [size, size]
         self.num_outputs = sum(self._sizes)
         # The widths differ at the start, so that some components serve the tails.
-        widths = torch.linspace(-1, 1, num_components).abs() * 0.5 - 0.9 if num_components > 1 else torch.zeros(1)
-        self.log_widths = nn.Buffer((widths / size**0.5).unsqueeze(1))
-        self.floor = nn.Buffer(torch.full((size,), 1e-5))
+        widths = (
+            torch.linspace(-1, 1, num_components).abs() * 0.5 - 0.9
+            if num_components > 1
+            else torch.zeros(1)
+        )
+        self.log_widths: Tensor = nn.Buffer((widths / size**0.5).unsqueeze(1))
+        self.floor: Tensor = nn.Buffer(torch.full((size,), 1e-5))
         if pairs:
-            self.mixing = nn.Buffer(torch.eye(size))
+            self.mixing: Tensor = nn.Buffer(torch.eye(size))
             self.couplings = nn.Parameter(torch.zeros(num_components, pairs))
 
     def locations(self, draws: Tensor) -> Tensor | None:
         values = super().locations(draws)
         # A trend would set a spike in motion, and the network would have to undo that exactly.
-        spiked = not self.support.discrete and _ties(thin(draws.flatten(0, 1)).reshape(-1, self.event_shape.numel()))[1].any()
+        spiked = (
+            not self.support.discrete
+            and _ties(thin(draws.flatten(0, 1)).reshape(-1, self.event_shape.numel()))[1].any()
+        )
         return None if spiked else values
 
     def calibrate(self, draws: Tensor, shift: Tensor) -> None:
@@ -178,12 +218,20 @@ class MovingGaussians(_Moving):
         if not self.support.discrete:
             gap, spiked = _ties(thin(self._unconstrain(draws).flatten(0, 1)))
             floor = floor.maximum(gap / math.sqrt(12) / self.unit).maximum(0.01 * spiked)
-            self.unit, residuals, floor = (self.unit * floor.clamp(min=1)).to(self.unit), residuals / floor.clamp(min=1), floor.clamp(max=1)
+            self.unit, residuals, floor = (
+                (self.unit * floor.clamp(min=1)).to(self.unit),
+                residuals / floor.clamp(min=1),
+                floor.clamp(max=1),
+            )
         self.floor = floor.to(self.floor)
         if not self.diagonal:
             clipped = residuals.clamp(-10, 10)
             moments = clipped.T @ clipped / len(clipped)
-            pull = min(self.num_shifts / len(clipped), 1.0) if len(clipped) < 4 * self.num_shifts else 0.0
+            pull = (
+                min(self.num_shifts / len(clipped), 1.0)
+                if len(clipped) < 4 * self.num_shifts
+                else 0.0
+            )
             moments = torch.lerp(moments, moments.diag().diag(), pull) + torch.diag(floor**2 + 1e-6)
             mixing = torch.linalg.cholesky(moments)
             self.mixing, residuals = mixing.to(self.mixing), residuals @ invert_lower(mixing).T
@@ -194,7 +242,10 @@ class MovingGaussians(_Moving):
 
     def forward(self, outputs: Tensor, shift: Tensor) -> tuple[Tensor, ...]:
         logits, *rest = outputs.split(self._sizes, -1)
-        offsets, log_widths, couplings = (part.unflatten(-1, (self.num_components, -1 if part.shape[-1] else 0)) for part in rest[:3])
+        offsets, log_widths, couplings = (
+            part.unflatten(-1, (self.num_components, -1 if part.shape[-1] else 0))
+            for part in rest[:3]
+        )
         common, log_spread = rest[3].unsqueeze(-2), rest[4].unsqueeze(-2).clamp(-20, 20)
         places = torch.addcmul(common, log_spread.exp(), offsets + self.offsets)
         widths = (log_widths + self.log_widths + log_spread).clamp(-20, 20).exp()
@@ -204,14 +255,20 @@ class MovingGaussians(_Moving):
             return logits, loc, widths * self.unit
         size, mixing = self.num_shifts, (self.unit.unsqueeze(1) * self.mixing).to(outputs.dtype)
         loc = self.centre + (shift.unsqueeze(-2) + places @ mixing.T)
-        couplings = couplings + self.couplings if couplings.shape[-1] else self.couplings.to(outputs.dtype)
+        couplings = (
+            couplings + self.couplings if couplings.shape[-1] else self.couplings.to(outputs.dtype)
+        )
         rows, columns = torch.tril_indices(size, size, -1, device=outputs.device)
         identity = torch.eye(size, dtype=outputs.dtype, device=outputs.device).flatten()
-        lower = identity.expand(*couplings.shape[:-1], -1).index_copy(-1, rows * size + columns, couplings)
+        lower = identity.expand(*couplings.shape[:-1], -1).index_copy(
+            -1, rows * size + columns, couplings
+        )
         whitening = lower.unflatten(-1, (size, size)) @ invert_lower(mixing)
         return logits, loc, whitening / widths.unsqueeze(-1)
 
-    def mixture(self, logits: Tensor, *parameters: Tensor, ceiling: Tensor | None = None) -> Distribution:
+    def mixture(
+        self, logits: Tensor, *parameters: Tensor, ceiling: Tensor | None = None
+    ) -> Distribution:
         loc, spread = parameters
         event_dim, transform = len(self.event_shape), self.transform
         if not event_dim:

@@ -13,7 +13,9 @@ _FIRST_GAIN = 0.3  # the network starts smooth, and learns detail only where the
 class Linear(nn.Module):
     """One affine map for each member: `(M, B, in)` to `(M, B, out)`."""
 
-    def __init__(self, members: int, in_features: int, out_features: int, gain: float = 1.0) -> None:
+    def __init__(
+        self, members: int, in_features: int, out_features: int, gain: float = 1.0
+    ) -> None:
         super().__init__()
         weight = torch.randn(members, in_features, out_features)
         self.weight = nn.Parameter(weight * gain / max(in_features, 1) ** 0.5)
@@ -21,7 +23,9 @@ class Linear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if len(x) == 1:
-            return torch.addmm(self.bias.squeeze(0), x.squeeze(0), self.weight.squeeze(0)).unsqueeze(0)
+            return torch.addmm(
+                self.bias.squeeze(0), x.squeeze(0), self.weight.squeeze(0)
+            ).unsqueeze(0)
         return torch.baddbmm(self.bias, x, self.weight)
 
 

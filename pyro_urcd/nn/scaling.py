@@ -19,7 +19,9 @@ def median_and_spread(values: Tensor) -> tuple[Tensor, Tensor]:
     low, median, high = (ordered[:, round(q * (ordered.shape[1] - 1))] for q in (0.1, 0.5, 0.9))
     spread = (high - low) / 2.563  # a normal's standard deviation
     if (spread == 0).any():
-        spread = torch.where(spread > 0, spread, values.double().sub(median).square().mean(0).sqrt())
+        spread = torch.where(
+            spread > 0, spread, values.double().sub(median).square().mean(0).sqrt()
+        )
     return median, spread
 
 
@@ -50,7 +52,7 @@ class Standardize(nn.Module):
         self.gain = torch.where(deviation > 0, 1 / deviation, 1)
 
     def _compress(self, values: Tensor) -> Tensor:
-        z = (values - self.centre) * self.factor
+        z = (values.to(self.centre.dtype) - self.centre) * self.factor
         return torch.where(self.wild, z.asinh(), z) if self.wild.any() else z
 
     def forward(self, values: Tensor) -> Tensor:

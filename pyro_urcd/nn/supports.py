@@ -33,17 +33,24 @@ class Support:
         if isinstance(constraint, type(constraints.boolean)):
             constraint = constraints.integer_interval(0, 1)
         if isinstance(constraint, constraints.cat) and sum(constraint.lengths) == size:
-            return cls.join([cls.read(*part) for part in zip(constraint.cseq, constraint.lengths, strict=True)])
+            return cls.join(
+                [cls.read(*part) for part in zip(constraint.cseq, constraint.lengths, strict=True)]
+            )
         unbounded = constraint is None or type(constraint).__name__ in ("_Real", "_Integer")
         bounded = hasattr(constraint, "lower_bound") or hasattr(constraint, "upper_bound")
-        if not (unbounded or bounded) or getattr(constraint, "event_dim", 0):
+        if not (unbounded or bounded) or getattr(constraint, "event_dim", 0) > 0:
             raise ValueError(
                 f"support {constraint!r} is not one of torch.distributions.constraints for real, "
                 "positive or bounded values, counts, labels or the simplex"
             )
-        ends = [torch.as_tensor(getattr(constraint, name, default), dtype=torch.float64).flatten() for name, default in (("lower_bound", -math.inf), ("upper_bound", math.inf))]
+        ends = [
+            torch.as_tensor(getattr(constraint, name, default), dtype=torch.float64).flatten()
+            for name, default in (("lower_bound", -math.inf), ("upper_bound", math.inf))
+        ]
         if any(len(end) not in (1, size) for end in ends):
-            raise ValueError(f"support {constraint!r} must have one bound, or one for each of {size} coordinates")
+            raise ValueError(
+                f"support {constraint!r} must have one bound, or one for each of {size} coordinates"
+            )
         low, high = (tuple(end.expand(size).tolist()) for end in ends)
         return cls(low, high, getattr(constraint, "is_discrete", False))
 
@@ -52,12 +59,25 @@ class Support:
         if len(parts) == 1:
             return parts[0]
         if any(part.simplex for part in parts) or len({part.discrete for part in parts}) > 1:
-            raise ValueError("one joint law needs all integers or all reals, and no simplex; pass support=, or learn the sites apart")
-        return cls(sum((p.low for p in parts), ()), sum((p.high for p in parts), ()), parts[0].discrete)
+            raise ValueError(
+                "one joint law needs all integers or all reals, and no simplex; pass support=, "
+                "or learn the sites apart"
+            )
+        return cls(
+            sum((p.low for p in parts), ()), sum((p.high for p in parts), ()), parts[0].discrete
+        )
 
     def __str__(self) -> str:
-        ranges = " × ".join(dict.fromkeys(f"[{a:g}, {b:g}]" for a, b in zip(self.low, self.high, strict=True)))
-        return "the simplex" if self.simplex else f"the integers in {ranges}" if self.discrete else ranges
+        ranges = " × ".join(
+            dict.fromkeys(f"[{a:g}, {b:g}]" for a, b in zip(self.low, self.high, strict=True))
+        )
+        return (
+            "the simplex"
+            if self.simplex
+            else f"the integers in {ranges}"
+            if self.discrete
+            else ranges
+        )
 
     def contains(self, values: Tensor) -> Tensor:
         """Whether each vector of values is inside, allowing for bounds rounded to float32."""
@@ -67,13 +87,15 @@ class Support:
         return inside & ((values.sum(-1) - 1).abs() < 1e-4) if self.simplex else inside
 
     def bijection(self, reach: Tensor) -> Transform | None:
-        """A map from the reals onto the support, or onto all that rounds to it; None if needless."""
+        """A map from the reals onto the support, or onto all that rounds to it, if one is needed."""
         if self.simplex:
             return ToSimplex()
         if not self.discrete and all(map(math.isinf, self.low + self.high)):
             return None
         margin = 0.5 * self.discrete
-        return ToInterval(tuple(b - margin for b in self.low), tuple(b + margin for b in self.high), reach)
+        return ToInterval(
+            tuple(b - margin for b in self.low), tuple(b + margin for b in self.high), reach
+        )
 
     def reach(self, values: Tensor) -> Tensor:
         """How far values `(n, size)` extend from the end of each half-line."""
@@ -91,7 +113,10 @@ class Support:
         for side, end in ((1, flat.new_tensor(self.low)), (-1, flat.new_tensor(self.high))):
             distance = side * (flat - end)
             if (distance <= 0).any() and not (self.simplex and side < 0):
-                step = distance.masked_fill(distance <= 0, math.inf).amin(0).minimum(flat.std(0) / 50) / 2
+                step = (
+                    distance.masked_fill(distance <= 0, math.inf).amin(0).minimum(flat.std(0) / 50)
+                    / 2
+                )
                 flat = torch.where(distance <= 0, end + side * step, flat)
         flat = interior(flat, transform)
         return (flat / flat.sum(-1, keepdim=True) if self.simplex else flat).reshape(values.shape)

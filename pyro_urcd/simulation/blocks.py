@@ -3,6 +3,7 @@
 Draws that all rows share also share their Monte Carlo error. So each block has draws of its own.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 
 import torch
@@ -35,29 +36,58 @@ class Blocks:
         self.size, self.padding = size, torch.empty(0, dtype=torch.long)
         call = program.call
         if program.rows is None:
-            plated = [program.sites[n].value.shape[task.axes[n]] for n in program.targets if n in task.axes]
+            plated = [
+                program.sites[n].value.shape[task.axes[n]]
+                for n in program.targets
+                if n in task.axes
+            ]
             self.size = min([size, *plated]) if plated else 1
         else:
             self._choose_padding(program, program.rows.layout.size)
             call = self.call({})
         self.runner = program.runner(lambda stored: read(stored, call), vectorize)
-        if not self.runner.vectorized and program.rows and program.rows.resizable and not task.given:
+        if (
+            not self.runner.vectorized
+            and program.rows
+            and program.rows.resizable
+            and not task.given
+        ):
             self.size *= 8  # fewer, larger runs
 
     def _choose_padding(self, program: Program, num_rows: int) -> None:
         """Find rows to append to each block, for a model that counts its groups or its rows."""
         assert program.rows is not None
-        columns = [program.call.values[n].reshape(num_rows, -1)[:, c] for n, group in self.task.groups.items() for c in group]
+        columns = [
+            program.call.values[n].reshape(num_rows, -1)[:, c]
+            for n, group in self.task.groups.items()
+            for c in group
+        ]
         everyone = torch.arange(num_rows)
-        anchors = [everyone.new_zeros(len(c.unique())).scatter(0, c.unique(return_inverse=True)[1].cpu(), everyone) for c in columns]
-        lowest = {name: program.call.values[name].amin(0, keepdim=True).expand(self.size, *program.call.values[name].shape[1:]) for name in self.task.inputs}
-        for self.padding in (everyone[:0], torch.cat([everyone[:0], *anchors]).unique()):  # noqa: B020
+        anchors = [
+            everyone.new_zeros(len(c.unique())).scatter(
+                0, c.unique(return_inverse=True)[1].cpu(), everyone
+            )
+            for c in columns
+        ]
+        lowest = {
+            name: program.call.values[name]
+            .amin(0, keepdim=True)
+            .expand(self.size, *program.call.values[name].shape[1:])
+            for name in self.task.inputs
+        }
+        for self.padding in (everyone[:0], torch.cat([everyone[:0], *anchors]).unique()):
             try:
-                sites = Inspector(program.posterior.example).run(program.model, self.call(lowest), False).sites
+                sites = (
+                    Inspector(program.posterior.example)
+                    .run(program.model, self.call(lowest), False)
+                    .sites
+                )
             except Exception:
                 continue
             shared = [name for name in program.sites if not program.rows.owns(name)]
-            if program.rows.resizable and all(n in sites and sites[n].value.shape == program.sites[n].value.shape for n in shared):
+            if program.rows.resizable and all(
+                n in sites and sites[n].value.shape == program.sites[n].value.shape for n in shared
+            ):
                 return
         if program.rows.resizable:
             self.padding = everyone
@@ -72,33 +102,54 @@ class Blocks:
             return call
         filler = torch.cat([torch.arange(self.size) % rows.layout.size, self.padding])
         full = rows.layout.select(call, filler)
-        return full.with_values({name: torch.cat([v, full.values[name][len(v) :]]) for name, v in inputs.items()})
+        return full.with_values(
+            {name: torch.cat([v, full.values[name][len(v) :]]) for name, v in inputs.items()}
+        )
 
     def draw(self, inputs: Mapping[str, Tensor], num_rows: int, num_draws: int) -> Values:
         """`(num_rows, num_draws, *)` draws of the outcome, and of all else that is read."""
         parts: list[Values] = []
         for start in range(0, num_rows, self.size):
-            call = self.call({name: value[start : start + self.size] for name, value in inputs.items()})
+            call = self.call(
+                {name: value[start : start + self.size] for name, value in inputs.items()}
+            )
             self.count += 1
             stored = self.program.posterior.schedule(num_draws, self.program.replayed)
-            draws = self.runner.map(lambda s, call=call: self.read(s, call), num_draws, [self.seed, self.count], stored)  # type: ignore[misc]
-            if missing := [name for name in self.program.targets + self.task.given if name not in draws]:
-                raise ValueError(f"the sites {missing} are missing from some runs, or change their shape")
+            run = functools.partial(self.read, call=call)
+            draws = self.runner.map(run, num_draws, [self.seed, self.count], stored)
+            if missing := [
+                name for name in self.program.targets + self.task.given if name not in draws
+            ]:
+                raise ValueError(
+                    f"the sites {missing} are missing from some runs, or change their shape"
+                )
             kept = min(self.size, num_rows - start)
-            parts.append({n: self.task.by_row(n.rpartition(OF)[2], v, kept).clone() for n, v in draws.items()})
+            parts.append(
+                {
+                    n: self.task.by_row(n.rpartition(OF)[2], v, kept).clone()
+                    for n, v in draws.items()
+                }
+            )
         whole = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-        return {OUTCOME: self.task.join([whole.pop(name) for name in self.program.targets]), **whole}
+        return {
+            OUTCOME: self.task.join([whole.pop(name) for name in self.program.targets]),
+            **whole,
+        }
 
     def require_separate_rows(self, inputs: Mapping[str, Tensor], num_draws: int) -> None:
         """Refuse a model in which a row's law depends on the other rows, or on its position."""
         if self.size < 2 or not inputs:
             return
         probes = min(self.size // 2, 8)
-        key = next(iter(inputs.values())).reshape(len(next(iter(inputs.values()))), -1)[:, 0]
+        key = (
+            next(iter(inputs.values())).reshape(len(next(iter(inputs.values()))), -1)[:, 0].double()
+        )
         own = torch.arange(probes) % len(key)
         low, high = (end.cpu().expand(self.size - probes) for end in (key.argmin(), key.argmax()))
         first, second = (
-            self.draw({name: value[rows] for name, value in inputs.items()}, self.size, num_draws)[OUTCOME].double()
+            self.draw({name: value[rows] for name, value in inputs.items()}, self.size, num_draws)[
+                OUTCOME
+            ].double()
             for rows in (torch.cat([own, low]), torch.cat([high, own]))
         )
         first, second = first[:probes].sort(1).values, second[-probes:].sort(1).values
@@ -106,9 +157,8 @@ class Blocks:
         noise = 8 * both.std(1) / num_draws**0.5 + 1e-4 * both.abs().mean(1)
         if ((first - second).abs().mean(1) > noise).any():
             raise ValueError(
-                f"the law of {self.program.targets} in one row depends on the other rows, so it is no "
+                f"the law of {self.program.targets} in one row depends on the other rows, so it "
+                "is no "
                 "function of that row's inputs. Does the model standardise its inputs, use batch "
                 "statistics or sum along the rows?"
             )
-
-

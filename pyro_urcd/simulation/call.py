@@ -47,7 +47,9 @@ class Call:
         if self.as_given:
             values = values | {n: _like(v, values[n]) for n, v in self.originals.items()}
         items = list(values.items())
-        return function(*(v for _, v in items[: self.num_positional]), **dict(items[self.num_positional :]))
+        return function(
+            *(v for _, v in items[: self.num_positional]), **dict(items[self.num_positional :])
+        )
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -59,16 +61,20 @@ class Call:
 
 def _parameter_names(model: Any) -> list[str]:
     try:
-        parameters = inspect.signature(model.forward if isinstance(model, nn.Module) else model).parameters
+        parameters = inspect.signature(
+            model.forward if isinstance(model, nn.Module) else model
+        ).parameters
     except ValueError:  # built-in functions have no signature
         return []
-    return [n for n, p in parameters.items() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return [
+        n for n, p in parameters.items() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+    ]
 
 
 def _as_tensor(name: str, value: Any, lengths: set[int]) -> Tensor | None:
     """Numeric data as a tensor. Lists of integers may be settings, unless they match the rows."""
     is_list = isinstance(value, list)
-    if isinstance(value, Tensor) or not (is_list or getattr(value, "ndim", 0)):
+    if isinstance(value, Tensor) or not (is_list or getattr(value, "ndim", 0) > 0):
         return None
     if is_list and (not value or not isinstance(value[0], int | float | list | np.number)):
         return None
@@ -101,10 +107,16 @@ class RowLayout:
     aligned: tuple[str, ...]
     counts: tuple[str, ...] = ()
 
-    def select(self, call: Call, rows: Tensor, replacements: Mapping[str, Tensor] | None = None) -> Call:
+    def select(
+        self, call: Call, rows: Tensor, replacements: Mapping[str, Tensor] | None = None
+    ) -> Call:
         """The call at these rows, or with `replacements` as some arguments' rows."""
-        chosen = {name: call.values[name][rows.to(call.values[name].device)] for name in self.aligned}
-        return call.with_values({**chosen, **dict.fromkeys(self.counts, len(rows)), **(replacements or {})})
+        chosen = {
+            name: call.values[name][rows.to(call.values[name].device)] for name in self.aligned
+        }
+        return call.with_values(
+            {**chosen, **dict.fromkeys(self.counts, len(rows)), **(replacements or {})}
+        )
 
     def resize(self, call: Call, size: int) -> Call:
         """The call with its rows cut short or repeated."""

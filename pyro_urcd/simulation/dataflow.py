@@ -7,12 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, Transform
+from torch.distributions.transforms import _InverseTransform
 from torch.overrides import TorchFunctionMode
 
 from ..distributions.tensors import row_numbers
 
-_SELECTING = set("__getitem__ select narrow index_select unbind split chunk reshape view squeeze unsqueeze flatten transpose permute t T mT".split())  # noqa: SIM905
-_CASTING = set("to type_as float double long int clone detach contiguous data as_tensor".split())  # noqa: SIM905
+_SELECTING = {
+    *("__getitem__", "select", "narrow", "index_select", "unbind", "split", "chunk", "flatten"),
+    *("reshape", "view", "squeeze", "unsqueeze", "transpose", "permute", "t", "T", "mT"),
+}
+_CASTING = {"to", "type_as", "float", "double", "long", "int", "clone", "detach", "contiguous"}
+_CASTING |= {"data", "as_tensor"}
 _SHAPE_ONLY = ("_like", "isnan", "isfinite")
 _LEAVING_TORCH = {"item", "tolist", "numpy", "__array__", "__float__", "__int__", "__index__"}
 _INDEXING = {"__getitem__", "index_select", "gather", "take", "take_along_dim"}
@@ -47,7 +52,11 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, dict):
         yield from tensors_in(list(value.values()))
     elif isinstance(value, Distribution | Transform):
-        yield from tensors_in([item for name, item in vars(value).items() if name != "_cached_x_y"])
+        # A transform and its cached inverse refer to each other; the latter's link is kept.
+        skipped = (
+            ("_cached_x_y",) if isinstance(value, _InverseTransform) else ("_cached_x_y", "_inv")
+        )
+        yield from tensors_in([item for name, item in vars(value).items() if name not in skipped])
 
 
 class Dataflow(TorchFunctionMode):
@@ -103,10 +112,16 @@ class Dataflow(TorchFunctionMode):
             for output, given in zip(outputs, tensors_in(args), strict=True):
                 self._known.setdefault(id(output), (output, self.sources(given), None))
             return
-        elif args and isinstance(args[0], Tensor) and (name in _SELECTING | _CASTING | _INDEXING or name.endswith("_as")):
+        elif (
+            args
+            and isinstance(args[0], Tensor)
+            and (name in _SELECTING | _CASTING | _INDEXING or name.endswith("_as"))
+        ):
             sources = self.sources(args[0])
             if name in _INDEXING:
-                index = self.sources([t for t in tensors_in([args[1:], kwargs]) if t.dtype != torch.bool])
+                index = self.sources(
+                    [t for t in tensors_in([args[1:], kwargs]) if t.dtype != torch.bool]
+                )
                 self.lookups += [(index, sources, args[0].shape)] if index else []
                 extra = _indirect(index | {s for s in self.sources(args[1:]) if s.site})
             selections = self._select(name, func, args, kwargs) or selections
@@ -121,9 +136,17 @@ class Dataflow(TorchFunctionMode):
             if selection is not None and args[0] is output:
                 continue
             kept = self._indices_behind(args[0]) if selection else sources
-            self._known[id(output)] = output, kept | extra | ({selection} if selection else set()), selection  # type: ignore[assignment]
+            self._known[id(output)] = (
+                output,
+                kept | extra | ({selection} if selection else set()),
+                selection,
+            )
             if args and output is args[0] and output._base is not None:  # written through a view
-                self._known[id(output._base)] = output._base, self.sources(output._base) | sources, None
+                self._known[id(output._base)] = (
+                    output._base,
+                    self.sources(output._base) | sources,
+                    None,
+                )
 
     def _indices_behind(self, tensor: Tensor) -> Sources:
         return frozenset(source for source in self.sources(tensor) if source.indirect)
@@ -145,7 +168,9 @@ class Dataflow(TorchFunctionMode):
 
 
 def _indirect(sources: Sources) -> Sources:
-    return frozenset(s if s.indirect else Source(s.root, s.site, s.positions, True) for s in sources)
+    return frozenset(
+        s if s.indirect else Source(s.root, s.site, s.positions, True) for s in sources
+    )
 
 
 def touched(sources: Sources | set[Source], root: Tensor) -> Tensor:

@@ -9,12 +9,14 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from ..nn import ConditionalMixture, Family, Labels
+from ..nn.inputs import Signature
 from ..seeding import draw_seed, seeded
 from ..training.fitting import build_law, train_law
 from .blocks import OUTCOME, Blocks
 from .call import Call
 from .ensemble import as_model
 from .examples import InputSource, draw_inputs, examples
+from .members import EnsembleLaw, has_exact_law
 from .predictive import PredictiveLaw, fit_parts
 from .program import Program
 from .report import Report, measure
@@ -73,7 +75,8 @@ def distill(
         model_kwargs: The model's keyword arguments.
         num_members: Makes `model` a factory, to be called this many times for an ensemble.
         num_simulations: How many outcomes to train on. The report draws half as many again.
-        components: A family in place of the default.
+        components: A family in place of the default. An ensemble of point or normal predictors
+            needs none, as its members are the components; give one to train a network instead.
         steps: The most gradient steps, as in `fit`.
         max_time: A limit on the seconds of each fit, as in `fit`.
         vectorize: False runs one draw at a time.
@@ -96,22 +99,41 @@ def distill(
         model = as_model(model, bool(args), num_members)
         call = Call.bind(model, args, model_kwargs)
         if unknown := [name for name in as_names(inputs) if name not in call.tensors]:
-            raise ValueError(f"inputs names {unknown}, but the model's array arguments are {list(call.tensors)}")
+            raise ValueError(
+                f"inputs names {unknown}, but the model's array arguments are {list(call.tensors)}"
+            )
         if empty := [name for name, tensor in list(call.tensors.items())[:1] if not len(tensor)]:
             raise ValueError(f"{empty[0]} has no rows")
         with isolated(call, model, guide):
             program = Program(
-                model, call, guide, posterior_samples, as_names(resample),
-                targets=lambda sites: choose_targets(sites, as_names(site)), inputs=as_names(inputs),
+                model,
+                call,
+                guide,
+                posterior_samples,
+                as_names(resample),
+                targets=lambda sites: choose_targets(sites, as_names(site)),
+                inputs=as_names(inputs),
             )
             task = Task(program, as_names(inputs), as_names(given), as_names(categorical))
             moments = Moments(program, support is constraints.simplex) if uncertainty else None
             source = InputSource(task, function, num_held_out=64)
-            blocks = Blocks(task, _reader(task, moments), 4 if given else _ROWS_PER_BLOCK, seed, vectorize)
+            blocks = Blocks(
+                task, _reader(task, moments), 4 if given else _ROWS_PER_BLOCK, seed, vectorize
+            )
             num_checks = min(max(budget // 1000, 20), 1000)
-            blocks.require_separate_rows(source.held_out, num_checks)
-            values, draws = _training_examples(blocks, source, budget)
+            blocks.require_separate_rows(
+                source.held_out, 1000 if blocks.runner.vectorized else num_checks
+            )
             held_out = _reference(blocks, source.held_out, 5 * num_checks)
+            if support is None and components is None and has_exact_law(task):
+                _require_randomness(task, held_out[1])
+                law = EnsembleLaw(
+                    task,
+                    Signature([task.argument(name, call.values[name], {}) for name in task.inputs]),
+                )
+                law.report = _report(law, *held_out)
+                return law
+            values, draws = _training_examples(blocks, source, budget)
         outcomes, ceiling = draws[OUTCOME], None
         if support is None and components is None:
             support, ceiling = task.support(outcomes)
@@ -149,10 +171,13 @@ def _training_examples(blocks: Blocks, source: InputSource, budget: int) -> tupl
             raise
         source.varied = False  # the model may hold only for rows like the given ones
         values, draws = examples(blocks, source.draw(num_rows), num_rows, num_draws)
-    outcomes = draws[OUTCOME]
-    if not blocks.task.given and (outcomes == outcomes[:, :1]).all():
-        raise ValueError(f"{blocks.program.targets} {NO_RANDOMNESS}")
+    _require_randomness(blocks.task, draws[OUTCOME])
     return values, draws
+
+
+def _require_randomness(task: Task, outcomes: Tensor) -> None:
+    if not task.given and (outcomes == outcomes[:, :1]).all():
+        raise ValueError(f"{task.program.targets} {NO_RANDOMNESS}")
 
 
 def _reference(blocks: Blocks, inputs: Values, num_draws: int) -> tuple[Values, Tensor]:
@@ -162,7 +187,15 @@ def _reference(blocks: Blocks, inputs: Values, num_draws: int) -> tuple[Values, 
     if not task.given:
         return inputs, blocks.draw(inputs, num_rows, num_draws)[OUTCOME]
     # Hold one run's given sites, and whatever they were computed from, while the rest varies.
-    upstream = program.inspector.ancestry(frozenset().union(*(program.sites[n].reads for n in task.given if program.sites[n].kind == "deterministic")))
+    upstream = program.inspector.ancestry(
+        frozenset().union(
+            *(
+                program.sites[n].reads
+                for n in task.given
+                if program.sites[n].kind == "deterministic"
+            )
+        )
+    )
     held = {*task.given, *(source.site for source in upstream if source.site)}
     parts: list[Values] = []
     read = blocks.read
@@ -177,7 +210,9 @@ def _reference(blocks: Blocks, inputs: Values, num_draws: int) -> tuple[Values, 
 
         blocks.read = conditional
         draws = blocks.draw(rows, min(blocks.size, num_rows - start) if inputs else 1, num_draws)
-        parts.append({**rows, **{name: draws[name][:, 0] for name in task.given}, OUTCOME: draws[OUTCOME]})
+        parts.append(
+            {**rows, **{name: draws[name][:, 0] for name in task.given}, OUTCOME: draws[OUTCOME]}
+        )
     blocks.read = read
     joined = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     return joined, joined.pop(OUTCOME)
@@ -193,7 +228,12 @@ def _warn_of_shared_latents(task: Task) -> None:
     program = task.program
     if not task.given or not set(program.targets) & task.axes.keys():
         return
-    covered = {p for name in task.given if program.sites[name].kind == "deterministic" for p in program.sites[name].parents}
+    covered = {
+        p
+        for name in task.given
+        if program.sites[name].kind == "deterministic"
+        for p in program.sites[name].parents
+    }
     shared, pending = set(), set(program.targets)
     for name in reversed(program.sites):
         if name in pending and name not in {*task.given, *covered, *program.held}:

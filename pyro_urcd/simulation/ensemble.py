@@ -22,7 +22,9 @@ class Ensemble(nn.Module):
     def __init__(self, members: Sequence[Any]) -> None:
         super().__init__()
         if not members or not all(callable(m) or hasattr(m, "predict") for m in members):
-            raise TypeError("model must be a non-empty list of callables, or of objects with predict")
+            raise TypeError(
+                "model must be a non-empty list of callables, or of objects with predict"
+            )
         self.members = list(members)
         self._torch_members = nn.ModuleList(m for m in members if isinstance(m, nn.Module))
 
@@ -44,7 +46,9 @@ def _predict(member: Any, args: Any, kwargs: Any) -> Any:
     output = member(*args, **kwargs) if callable(member) else member.predict(*args, **kwargs)
     result = output if isinstance(output, Distribution) else as_output(output)
     if result is None:
-        raise TypeError(f"a member must return an array or a distribution, not {type(output).__name__}")
+        raise TypeError(
+            f"a member must return an array or a distribution, not {type(output).__name__}"
+        )
     return result
 
 
@@ -82,5 +86,7 @@ def as_model(model: Any, has_arguments: bool, num_members: int | None) -> Callab
         raise ValueError(f"num_members must be at least 2, got {num_members}")
     members = [model()]
     if not callable(members[0]) and not hasattr(members[0], "predict"):
-        raise TypeError("model takes no arguments, and does not return a predictor as a factory would")
+        raise TypeError(
+            "model takes no arguments, and does not return a predictor as a factory would"
+        )
     return Ensemble(members + [model() for _ in range((num_members or 10) - 1)])

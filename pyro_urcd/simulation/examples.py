@@ -24,7 +24,9 @@ class InputSource:
         held_out: Inputs that `draw` never gives.
     """
 
-    def __init__(self, task: Task, function: Callable[[int], Any] | None, num_held_out: int) -> None:
+    def __init__(
+        self, task: Task, function: Callable[[int], Any] | None, num_held_out: int
+    ) -> None:
         self.task, self.function, self.varied = task, function, True
         self.tables = {name: task.program.call.values[name] for name in task.inputs}
         for name, table in self.tables.items():
@@ -35,7 +37,13 @@ class InputSource:
             self.held_out = self.draw(num_held_out)
             return
         # Rows at a column's extremes stay, since nothing else could teach the law about them.
-        extremes = torch.cat([end(t.reshape(size, -1).double(), 0) for t in self.tables.values() for end in (torch.argmin, torch.argmax)])
+        extremes = torch.cat(
+            [
+                end(t.reshape(size, -1).double(), 0)
+                for t in self.tables.values()
+                for end in (torch.argmin, torch.argmax)
+            ]
+        )
         self.pool = self.pool[torch.isin(self.pool, extremes.cpu()).long().argsort(stable=True)]
         count = min(num_held_out, size // 10)
         self.held_out = {name: table[self.pool[:count]] for name, table in self.tables.items()}
@@ -45,7 +53,9 @@ class InputSource:
         if not self.tables:
             return {}
         if self.function is not None:
-            drawn = Call.bind(self.task.program.model, draw_inputs(self.function, size), None).values
+            drawn = Call.bind(
+                self.task.program.model, draw_inputs(self.function, size), None
+            ).values
             if missing := [name for name in self.tables if name not in drawn]:
                 raise ValueError(f"x(n) must also draw the row-aligned arguments {missing}")
             return {name: drawn[name].to(table.dtype) for name, table in self.tables.items()}
@@ -53,7 +63,10 @@ class InputSource:
         rows = self.pool[torch.randperm(rounds * len(self.pool))[:size] % len(self.pool)]
         if not self.varied:
             return {name: table[rows] for name, table in self.tables.items()}
-        return {n: vary(t, self.pool.to(t.device), rows.to(t.device), self.task.groups[n]) for n, t in self.tables.items()}
+        return {
+            n: vary(t, self.pool.to(t.device), rows.to(t.device), self.task.groups[n])
+            for n, t in self.tables.items()
+        }
 
 
 def draw_inputs(function: Callable[[int], Any], size: int) -> tuple[Any, ...]:
@@ -65,12 +78,16 @@ def draw_inputs(function: Callable[[int], Any], size: int) -> tuple[Any, ...]:
     return drawn
 
 
-def examples(blocks: Blocks, inputs: Values, num_rows: int, num_draws: int) -> tuple[Values, Values]:
+def examples(
+    blocks: Blocks, inputs: Values, num_rows: int, num_draws: int
+) -> tuple[Values, Values]:
     """The law's arguments and the draws at them. With given sites, each draw is a row."""
     draws = blocks.draw(inputs, num_rows, num_draws)
     failed = int((~draws[OUTCOME].isfinite()).sum())
     if failed:
-        raise ValueError(f"the model gave {failed} values of {blocks.program.targets} that are NaN or inf")
+        raise ValueError(
+            f"the model gave {failed} values of {blocks.program.targets} that are NaN or inf"
+        )
     if not blocks.task.given:
         return inputs, draws
     values: dict[str, Tensor] = {n: v.repeat_interleave(num_draws, 0) for n, v in inputs.items()}

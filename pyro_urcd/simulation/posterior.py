@@ -55,7 +55,10 @@ class StoredDraws(Posterior):
             self.samples[name] = narrow_columns(tensor) if convert else tensor
         sizes = {name: len(value) if value.dim() else 0 for name, value in self.samples.items()}
         if len(set(sizes.values())) != 1 or 0 in sizes.values():
-            raise ValueError(f"posterior_samples must hold the same, positive number of draws of each site, got {sizes}")
+            raise ValueError(
+                "posterior_samples must hold the same, positive number of draws of each site, "
+                f"got {sizes}"
+            )
         self.size = max(sizes.values())
         self.example = {name: value[0] for name, value in self.samples.items()}
         self._queue = torch.empty(0, dtype=torch.long)
@@ -67,7 +70,9 @@ class StoredDraws(Posterior):
         if num_draws != size:
             rounds = -(-(num_draws - len(self._queue)) // size)
             if rounds > 0:
-                self._queue = torch.cat([self._queue, torch.rand(rounds, size).argsort(1).flatten()])
+                self._queue = torch.cat(
+                    [self._queue, torch.rand(rounds, size).argsort(1).flatten()]
+                )
             order, self._queue = self._queue[:num_draws], self._queue[num_draws:]
         return lambda part: {name: self.samples[name][order[part]] for name in names}
 
@@ -77,7 +82,10 @@ class Guide(Posterior):
 
     def __init__(self, guide: Callable[..., Any], call: Call) -> None:
         if getattr(guide, "prototype_trace", True) is None:
-            raise ValueError("guide has never run: train it, or call it once with its training arguments if its parameters were loaded")
+            raise ValueError(
+                "guide has never run: train it, or call it once with its training arguments if "
+                "its parameters were loaded"
+            )
         self.guide, self.call = guide, call
         store = pyro.get_param_store()
         known = set(store.keys())
@@ -85,11 +93,19 @@ class Guide(Posterior):
             try:
                 self._inspector = Inspector(keep_data=True).run(guide, call)
             except Exception:
-                sizes = {n for site in touched.trace.nodes.values() for n in getattr(site.get("value"), "shape", ())}
+                sizes = {
+                    n
+                    for site in touched.trace.nodes.values()
+                    for n in getattr(site.get("value"), "shape", ())
+                }
                 if not self._run_at_training_size(sorted(sizes, reverse=True)):
                     raise
         # A module keeps its own parameters; a bare `pyro.param` would start again, untrained.
-        if lost := [n for n, p in store.named_parameters() if n not in known and not isinstance(p, nn.Parameter)]:
+        if lost := [
+            n
+            for n, p in store.named_parameters()
+            if n not in known and not isinstance(p, nn.Parameter)
+        ]:
             raise ValueError(
                 f"guide's parameters {lost} are not in the parameter store, so it is untrained; "
                 "was pyro.clear_param_store() called after training?"
@@ -101,7 +117,9 @@ class Guide(Posterior):
         """A guide with parameters for each training row runs only on that many rows."""
         given = self.call
         for length in dict.fromkeys(len(tensor) for tensor in given.tensors.values()):
-            layout = RowLayout(length, tuple(n for n, t in given.tensors.items() if len(t) == length))
+            layout = RowLayout(
+                length, tuple(n for n, t in given.tensors.items() if len(t) == length)
+            )
             for size in sizes:
                 self.call = layout.resize(given, size)
                 try:
@@ -115,7 +133,11 @@ class Guide(Posterior):
         with pyro.poutine.trace() as tracer:
             (call or self.call)(self.guide)
         nodes = tracer.trace.nodes
-        return {n: nodes[n]["value"] for n in nodes if nodes[n]["type"] == "sample" and not site_is_subsample(nodes[n])}
+        return {
+            n: nodes[n]["value"]
+            for n in nodes
+            if nodes[n]["type"] == "sample" and not site_is_subsample(nodes[n])
+        }
 
     def arguments_read(self, name: str) -> set[str]:
         roots = {id(s.root) for s in self._inspector.ancestry(self._inspector.sites[name].reads)}
@@ -127,8 +149,14 @@ class Guide(Posterior):
             return None
         first = trace.nodes["_INPUT"]
         trained = dict(zip(call.values, first["args"], strict=False)) | first["kwargs"]
-        pairs = [(t, trained[n]) for n, t in call.tensors.items() if isinstance(trained.get(n), Tensor)]
-        return all(a.shape == b.shape and torch.allclose(a.to(b), b, 0, 0, True) for a, b in pairs) if pairs else None
+        pairs = [
+            (t, trained[n]) for n, t in call.tensors.items() if isinstance(trained.get(n), Tensor)
+        ]
+        return (
+            all(a.shape == b.shape and torch.allclose(a.to(b), b, 0, 0, True) for a, b in pairs)
+            if pairs
+            else None
+        )
 
 
 def posterior_from(guide: Any, posterior_samples: Any, call: Call) -> Posterior:

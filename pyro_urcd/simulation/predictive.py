@@ -33,21 +33,38 @@ class PredictiveLaw(ConditionalMixture):
     def uncertainty(self, *args: Any, **kwargs: Any) -> Uncertainty:
         """The split of each row's variance; for a classifier, of its entropy."""
         if not hasattr(self, "parts"):
-            raise ValueError("this law has no split of its uncertainty; distill with uncertainty=True")
+            raise ValueError(
+                "this law has no split of its uncertainty; distill with uncertainty=True"
+            )
         parts = self.parts(*args, **kwargs).mean
-        aleatoric, epistemic = (part.reshape(part.shape[:-1] + self.part_shape) for part in parts.chunk(2, -1))
+        aleatoric, epistemic = (
+            part.reshape(part.shape[:-1] + self.part_shape) for part in parts.chunk(2, -1)
+        )
         return Uncertainty(aleatoric + epistemic, aleatoric, epistemic)
 
 
-def fit_parts(law: PredictiveLaw, task: Task, moments: Moments, values: Sequence[Tensor], draws: Values, options: dict[str, Any]) -> None:
+def fit_parts(
+    law: PredictiveLaw,
+    task: Task,
+    moments: Moments,
+    values: Sequence[Tensor],
+    draws: Values,
+    options: dict[str, Any],
+) -> None:
     """Give a law its `mean_law`, and the regression behind `uncertainty`."""
-    mean, noise, inner = (task.join([draws[kind + name] for name in task.program.targets]) for kind in (MEAN, NOISE, INNER))
+    mean, noise, inner = (
+        task.join([draws[kind + name] for name in task.program.targets])
+        for kind in (MEAN, NOISE, INNER)
+    )
     if not (mean.isfinite().all() and noise.isfinite().all()):
         raise ValueError(f"uncertainty needs a finite mean and variance of {task.program.targets}")
     split = moments.split(mean, noise, inner)
     support: Any = getattr(law.components, "support", None)
     if moments.is_binary:
-        mean, support = mean[..., 1].reshape(*mean.shape[:2], *law.components.event_shape), constraints.unit_interval
+        mean, support = (
+            mean[..., 1].reshape(*mean.shape[:2], *law.components.event_shape),
+            constraints.unit_interval,
+        )
     elif moments.is_classifier:
         support = constraints.simplex
     elif support is not None:
@@ -55,5 +72,11 @@ def fit_parts(law: PredictiveLaw, task: Task, moments: Moments, values: Sequence
     signature = dataclasses.replace(law.signature, ceiling=None)
     law.mean_law = train_law(build_law(signature, mean, support), values, mean, **options)
     family, outcomes = PositiveMeans(split[0].numel()), split.reshape(len(split), 1, -1)
-    law.parts = train_law(build_law(signature, outcomes, components=family), values, outcomes, objective=family.deviance, **options)
+    law.parts = train_law(
+        build_law(signature, outcomes, components=family),
+        values,
+        outcomes,
+        objective=family.deviance,
+        **options,
+    )
     law.part_shape = tuple(split.shape[2:])

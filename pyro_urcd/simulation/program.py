@@ -15,9 +15,23 @@ from .dataflow import touched
 from .posterior import Posterior, posterior_from
 from .rows import Rows, find_rows
 from .runner import Runner, Values
-from .sites import RETURN, Inspector, Site, as_output, fitted_to, free, is_improper, kind_of, named_outputs
+from .sites import (
+    RETURN,
+    Inspector,
+    Site,
+    as_output,
+    fitted_to,
+    free,
+    is_improper,
+    kind_of,
+    named_outputs,
+)
 
-_ROUNDS_TO_ZERO = (torch.distributions.HalfNormal, torch.distributions.HalfCauchy, torch.distributions.Exponential)
+_ROUNDS_TO_ZERO = (
+    torch.distributions.HalfNormal,
+    torch.distributions.HalfCauchy,
+    torch.distributions.Exponential,
+)
 
 
 class Program:
@@ -65,23 +79,56 @@ class Program:
         latents = [name for name, site in self.sites.items() if site.kind == "latent"]
         for title, names in (("resample", resample), ("keep", keep)):
             if unknown := [name for name in names if name not in latents]:
-                raise ValueError(f"{title} names {unknown}, but the model's latent sites are {latents}")
+                raise ValueError(
+                    f"{title} names {unknown}, but the model's latent sites are {latents}"
+                )
         offered = [name for name in latents if name in self.posterior.example]
         if (guide is not None or posterior_samples is not None) and latents and not offered:
-            raise ValueError(f"the posterior holds {list(self.posterior.example)}, none of the model's latents {latents}")
-        self.replayed = {name for name in offered if name not in resample and name not in self.targets}
-        read = {parent for site in self.sites.values() if site.kind != "deterministic" for parent in site.parents}
+            raise ValueError(
+                f"the posterior holds {list(self.posterior.example)}, none of the model's latents "
+                f"{latents}"
+            )
+        self.replayed = {
+            name for name in offered if name not in resample and name not in self.targets
+        }
+        read = {
+            parent
+            for site in self.sites.values()
+            if site.kind != "deterministic"
+            for parent in site.parents
+        }
         conditioned = {name for name, site in self.sites.items() if site.kind == "conditioned"}
         used = {parent for site in self.sites.values() for parent in site.parents}
-        self.held = {n for n in conditioned if n in read or (n in used and not self.sites[n].parents)} - set(self.targets)
-        self._data = {n: s for n, s in self.sites.items() if s.kind == "observed" or n in conditioned - self.held}
-        self.observed_arguments = [n for n, t in self.call.tensors.items() if self.observed_elements(t).any()]
+        self.held = {
+            n for n in conditioned if n in read or (n in used and not self.sites[n].parents)
+        } - set(self.targets)
+        self._data = {
+            n: s
+            for n, s in self.sites.items()
+            if s.kind == "observed" or n in conditioned - self.held
+        }
+        self.observed_arguments = [
+            n for n, t in self.call.tensors.items() if self.observed_elements(t).any()
+        ]
         self.rows: Rows | None = None
         self.doubtful: list[str] = []
         self._amortized = False
         if self.replayed or self.targets:
-            outcomes = self.targets or list(self._data) or [n for n in self.sites if n not in offered] or list(self.sites)[-1:]
-            self.rows = find_rows(model, self.call, self.sites, outcomes, self.posterior.example, inputs, self.observed_arguments)
+            outcomes = (
+                self.targets
+                or list(self._data)
+                or [n for n in self.sites if n not in offered]
+                or list(self.sites)[-1:]
+            )
+            self.rows = find_rows(
+                model,
+                self.call,
+                self.sites,
+                outcomes,
+                self.posterior.example,
+                inputs,
+                self.observed_arguments,
+            )
             self._release_row_latents(keep)
         self._refuse_wrong_laws()
 
@@ -98,7 +145,8 @@ class Program:
             source
             for site in self._data.values()
             for source in site.data
-            if not source.indirect and (source.root.numel() >= site.value.numel() or source.positions is not None)
+            if not source.indirect
+            and (source.root.numel() >= site.value.numel() or source.positions is not None)
         }
         return touched(sources, tensor)
 
@@ -109,7 +157,10 @@ class Program:
             read = self.posterior.arguments_read(name)
             if self.rows is None or not self.rows.owns(name):
                 if self.targets and self.rows and read & set(self.rows.layout.aligned):
-                    raise ValueError(f"guide computes {name!r} from the rows, so it changes with them; pass its draws as posterior_samples=")
+                    raise ValueError(
+                        f"guide computes {name!r} from the rows, so it changes with them; pass "
+                        "its draws as posterior_samples="
+                    )
                 continue
             fits = fitted_to(self.posterior.example[name], self.sites[name].fn) is not None
             peeks = bool(self.targets) and bool(read & set(self.observed_arguments))
@@ -122,18 +173,27 @@ class Program:
     def _refuse_wrong_laws(self) -> None:
         settled = self.replayed | self.held
         after_data = False
-        roots = {id(s.root): s.root for site in self._data.values() for s in site.data if not s.site}
+        roots = {
+            id(s.root): s.root for site in self._data.values() for s in site.data if not s.site
+        }
         observed = {key: self.observed_elements(root) for key, root in roots.items()}
         for name, site in self.sites.items():
             drawn_parents = sorted(site.parents - settled)
-            weighs = site.kind == "factor" or name in self.held or (site.kind == "observed" and any(s.site and not s.indirect for s in site.data))
+            weighs = (
+                site.kind == "factor"
+                or name in self.held
+                or (site.kind == "observed" and any(s.site and not s.indirect for s in site.data))
+            )
             if site.kind == "factor" and not self.replayed:
                 # Its value may depend on the draws through Python, where that cannot be seen.
-                drawn_parents = drawn_parents or [n for n, s in self.sites.items() if s.kind == "latent"]
+                drawn_parents = drawn_parents or [
+                    n for n, s in self.sites.items() if s.kind == "latent"
+                ]
             if weighs and drawn_parents:
                 what = "conditioned site" if name in self.held else "factor"
                 raise ValueError(
-                    f"the {what} {name!r} weights {drawn_parents}, which drawing them forward would "
+                    f"the {what} {name!r} weights {drawn_parents}, which drawing them forward "
+                    "would "
                     "ignore; pass a guide or posterior_samples that covers them"
                     + (", or fix the site with poutine.do" if name in self.held else "")
                 )
@@ -143,15 +203,21 @@ class Program:
                 for key in observed.keys() & {id(source.root) for source in site.reads}:
                     if (observed[key] & touched(site.reads, roots[key])).any():
                         raise ValueError(
-                            f"site {name!r} reads observed data outside obs=, so fresh draws would not "
+                            f"site {name!r} reads observed data outside obs=, so fresh draws "
+                            "would not "
                             "depend on one another as they should. Use the value that pyro.sample "
-                            "returns: prev = pyro.sample(f'y_{t}', dist.Normal(a * prev, s), obs=y[t])"
+                            "returns: prev = pyro.sample(f'y_{t}', dist.Normal(a * prev, s), "
+                            "obs=y[t])"
                         )
 
-    def draw(self, stored: Values, call: Call | None = None, fixed: Values | None = None) -> "Drawing":
+    def draw(
+        self, stored: Values, call: Call | None = None, fixed: Values | None = None
+    ) -> "Drawing":
         """Run the model once, at `call` or at the original arguments, with some latents `fixed`."""
         latents = self.posterior.draw(stored, call if self._amortized else None)
-        return self.run({name: latents[name] for name in self.replayed if name in latents} | (fixed or {}), call)
+        return self.run(
+            {name: latents[name] for name in self.replayed if name in latents} | (fixed or {}), call
+        )
 
     def run(self, latents: Values, call: Call | None = None) -> "Drawing":
         """Run the model once with these latents set."""
@@ -162,7 +228,9 @@ class Program:
         return drawing
 
     def runner(self, run: Callable[[Values], Values], vectorize: bool = True) -> Runner:
-        example = {n: self.posterior.example[n] for n in self.replayed} if self.posterior.size else {}
+        example = (
+            {n: self.posterior.example[n] for n in self.replayed} if self.posterior.size else {}
+        )
         return Runner(run, example, [self.model, self.guide, self.call.values], vectorize)
 
 
@@ -181,22 +249,34 @@ class Drawing(Messenger):
             return
         kind = program.sites[name].kind if name in program.sites else kind_of(msg)
         if kind == "factor" and not program.replayed and name not in program.sites:
-            raise ValueError(f"the factor {name!r} weights some draws, which drawing forward would ignore")
+            raise ValueError(
+                f"the factor {name!r} weights some draws, which drawing forward would ignore"
+            )
         if kind in ("observed", "conditioned") and msg["is_observed"]:
             free(msg)
         elif kind == "latent" and name in self.latents:
             msg["value"] = fitted_to(self.latents[name], msg["fn"])
             if msg["value"] is None:
                 raise ValueError(
-                    f"the posterior gives {name!r} shape {tuple(self.latents[name].shape)}, but the model "
+                    f"the posterior gives {name!r} shape {tuple(self.latents[name].shape)}, but "
+                    "the model "
                     f"wants {tuple(msg['fn'].shape())}; for new groups, pass resample=[{name!r}]"
                 )
         elif kind == "latent" and is_improper(msg["fn"]):
-            raise ValueError(f"{name!r} has an improper prior, which cannot be drawn from; pass a guide or posterior_samples")
+            raise ValueError(
+                f"{name!r} has an improper prior, which cannot be drawn from; pass a guide or "
+                "posterior_samples"
+            )
 
     def _pyro_post_sample(self, msg: Any) -> None:
         if isinstance(msg["fn"], _ROUNDS_TO_ZERO):
             # One float32 draw in ten million is exactly zero, which no scale may be.
-            msg["value"] = msg["value"].masked_fill(msg["value"] == 0, torch.finfo(msg["value"].dtype).tiny ** 0.5)
-        if not site_is_subsample(msg) and kind_of(msg) != "factor" and (value := as_output(msg["value"])) is not None:
+            msg["value"] = msg["value"].masked_fill(
+                msg["value"] == 0, torch.finfo(msg["value"].dtype).tiny ** 0.5
+            )
+        if (
+            not site_is_subsample(msg)
+            and kind_of(msg) != "factor"
+            and (value := as_output(msg["value"])) is not None
+        ):
             self.values[msg["name"]], self.laws[msg["name"]] = value, msg["fn"]

@@ -38,13 +38,23 @@ def measure(law: Any, draws: Tensor, are_labels: bool) -> Report:
         metric, values = "total variation", law.atoms[:, 0].double()
 
         def shares(sample: Tensor) -> Tensor:
-            return torch.stack([(sample == v).reshape(*sample.shape[:2], -1).all(-1).double().mean(0) for v in values], -1)
+            return torch.stack(
+                [
+                    (sample == v).reshape(*sample.shape[:2], -1).all(-1).double().mean(0)
+                    for v in values
+                ],
+                -1,
+            )
 
         distances = [(p - shares(reference)).abs().sum(-1) / 2 for p in (law.probs, shares(rival))]
     else:
         is_vector = law.event_shape.numel() > 1
         metric = "sliced W1" if is_vector else "W1"
-        options: dict[str, Any] = {"event_dim": len(law.event_shape), "num_projections": 16, "seed": 0}
+        options: dict[str, Any] = {
+            "event_dim": len(law.event_shape),
+            "num_projections": 16,
+            "seed": 0,
+        }
         own = law.sample((4 * size,)) if is_vector or law.support.is_discrete else law
         distances = [wasserstein(p, reference, **options) for p in (own, rival)]
     return Report(float(distances[0].mean()), float(distances[1].mean()), metric, len(draws), size)

@@ -36,7 +36,10 @@ def _layouts(call: Call, inputs: Collection[str], observed: Collection[str]) -> 
     for size in dict.fromkeys(len(tensors[name]) for name in [*inputs, *observed, *tensors]):
         aligned = tuple(name for name, tensor in tensors.items() if len(tensor) == size)
         counts = tuple(n for n, v in call.values.items() if type(v) is int and v == size)
-        choices = [aligned, *(aligned[:i] + aligned[i + 1 :] for i in reversed(range(len(aligned))))]
+        choices = [
+            aligned,
+            *(aligned[:i] + aligned[i + 1 :] for i in reversed(range(len(aligned)))),
+        ]
         choices.append(tuple(name for name in aligned if name in inputs or name in observed))
         for names in dict.fromkeys(choices):
             if names and set(inputs) <= set(names):
@@ -57,23 +60,33 @@ def find_rows(
     for layout in layouts:
         try:
             # A repeated row leaves any count of groups that the model takes from its data alone.
-            grown = Inspector(known).run(model, layout.resize(call, layout.size + 1), follow=False).sites
+            grown = (
+                Inspector(known)
+                .run(model, layout.resize(call, layout.size + 1), follow=False)
+                .sites
+            )
         except Exception:
             continue
         axes = {}
         for name in sites.keys() & grown.keys():
             before, after = sites[name].value.shape, grown[name].value.shape
-            changed = [axis for axis, (a, b) in enumerate(zip(before, after, strict=False)) if a != b]
+            changed = [
+                axis for axis, (a, b) in enumerate(zip(before, after, strict=False)) if a != b
+            ]
             if changed and before != after:
                 axes[name] = changed[0]
         added = {_stem(name) for name in grown.keys() - sites.keys()}
-        rows = Rows(layout, axes, frozenset(name for name in sites if _stem(name) in added - {name}))
+        rows = Rows(
+            layout, axes, frozenset(name for name in sites if _stem(name) in added - {name})
+        )
         if any(rows.owns(name) for name in outcomes):
             return rows
     for layout in layouts:  # the number of rows is written into the model
         sized = {name: site for name, site in sites.items() if layout.size in site.value.shape}
         plates = {plate for name in outcomes if name in sized for plate in sized[name].plates}
-        if any(name in sized for name in outcomes) and not _runs(model, layout.resize(call, layout.size + 1), known):
+        if any(name in sized for name in outcomes) and not _runs(
+            model, layout.resize(call, layout.size + 1), known
+        ):
             axes = {
                 name: site.value.shape.index(layout.size)
                 for name, site in sized.items()

@@ -43,22 +43,28 @@ class Runner:
         reason: Why, or why not.
     """
 
-    def __init__(self, run: Run, example: Values, code: Sequence[Any], vectorize: bool = True) -> None:
+    def __init__(
+        self, run: Run, example: Values, code: Sequence[Any], vectorize: bool = True
+    ) -> None:
         self.vectorized, self.reason = False, "vectorize=False was passed"
         self._writable, self._chunk_size = False, _SEQUENTIAL_CHUNK
         if vectorize:
             with seeded(0):
-                self.reason = self._obstacle(run, example, code) or "the model runs under torch.vmap"
+                self.reason = (
+                    self._obstacle(run, example, code) or "the model runs under torch.vmap"
+                )
 
     def _obstacle(self, run: Run, example: Values, code: Sequence[Any]) -> str | None:
         if holds_generator(*code):
-            return "the model holds a NumPy or Python generator, which vmap would share across draws"
+            return (
+                "the model holds a NumPy or Python generator, which vmap would share across draws"
+            )
         before, torch_state = outside_state(), torch.get_rng_state()
         with _Largest() as largest:
             first = run(example)
         pair = {name: value.expand(2, *value.shape) for name, value in example.items()}
         failure = None
-        for self._writable in (False, True):  # noqa: B020
+        for self._writable in (False, True):
             try:
                 run_batched(run, pair, 2, self._writable)
             except Exception as error:
@@ -67,7 +73,9 @@ class Runner:
                 failure = None
                 break
         if outside_state() != before:
-            return "the model uses NumPy's or Python's randomness, which vmap would share across draws"
+            return (
+                "the model uses NumPy's or Python's randomness, which vmap would share across draws"
+            )
         if failure:
             return failure
         reseed(0)
@@ -79,7 +87,13 @@ class Runner:
         self._chunk_size = max(_CHUNK_ELEMENTS // max(largest.size, outputs // 4), 1)
         return None
 
-    def map(self, run: Run, size: int, seed: Sequence[int], inputs: Callable[[slice], Values] = lambda _: {}) -> Values:
+    def map(
+        self,
+        run: Run,
+        size: int,
+        seed: Sequence[int],
+        inputs: Callable[[slice], Values] = lambda _: {},
+    ) -> Values:
         """Stack `size` runs; `inputs` gives a range of them their inputs.
 
         Chunk k is seeded by `(*seed, k)`, so call this within `seeded`. An output that some
@@ -108,12 +122,14 @@ class Runner:
     def _chunk(self, run: Run, inputs: Values, size: int) -> Values | None:
         if not self.vectorized:
             return run_each(run, inputs, size)
-        try:
-            return run_batched(run, inputs, size, self._writable)
-        except Exception as error:
-            self.vectorized, self._chunk_size = False, _SEQUENTIAL_CHUNK
-            self.reason = f"some draws failed under torch.vmap: {_first_line(error)}"
-            return None
+        # Torch's float32 samplers give an invalid value about once in ten million draws.
+        for _ in range(2 if size >= 10_000 else 1):
+            try:
+                return run_batched(run, inputs, size, self._writable)
+            except Exception as error:
+                reason = f"some draws failed under torch.vmap: {_first_line(error)}"
+        self.vectorized, self.reason, self._chunk_size = False, reason, _SEQUENTIAL_CHUNK
+        return None
 
 
 def run_each(run: Run, inputs: Values, size: int) -> Values:
@@ -131,7 +147,8 @@ def run_each(run: Run, inputs: Values, size: int) -> Values:
 
 def _same(first: Values, second: Values) -> bool:
     return first.keys() == second.keys() and all(
-        a.shape == second[name].shape and (torch.equal(a, second[name]) or bool(((a == second[name]) | (a != a)).all()))
+        a.shape == second[name].shape
+        and (torch.equal(a, second[name]) or bool(((a == second[name]) | (a != a)).all()))
         for name, a in first.items()
     )
 

@@ -38,7 +38,9 @@ class Simulation(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self.draws:
-            raise KeyError(f"{name!r} is not among the sites that every run gave in one shape: {list(self)}")
+            raise KeyError(
+                f"{name!r} is not among the sites that every run gave in one shape: {list(self)}"
+            )
         return self.draws[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -57,9 +59,10 @@ def as_names(names: str | Collection[str] | None) -> list[str]:
 
 
 def require_count(name: str, value: Any) -> int:
-    if not isinstance(value, numbers.Real) or isinstance(value, bool) or not 1 <= value < 2**62 or value % 1:  # type: ignore[operator]
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not 1 <= value < 2**62 or value % 1:
         raise ValueError(f"{name} must be a positive integer, got {value!r}")
-    return int(value)  # type: ignore[call-overload]
+    return int(value)
 
 
 def simulate(
@@ -100,8 +103,13 @@ def simulate(
         model = as_model(model, bool(args), num_members)
         call = Call.bind(model, args, model_kwargs)
         with isolated(call, model, guide):
-            program = Program(model, call, guide, posterior_samples, as_names(resample), as_names(keep))
-            size = require_count("num_samples", (program.posterior.size or 1000) if num_samples is None else num_samples)
+            program = Program(
+                model, call, guide, posterior_samples, as_names(resample), as_names(keep)
+            )
+            size = require_count(
+                "num_samples",
+                (program.posterior.size or 1000) if num_samples is None else num_samples,
+            )
             wanted = as_names(sites)
             if unknown := [name for name in wanted if name not in program.sites]:
                 raise ValueError(f"sites names {unknown}, but the model has {list(program.sites)}")
@@ -113,14 +121,21 @@ def simulate(
                 return {name: value for name, value in values.items() if name in (wanted or values)}
 
             runner = program.runner(run, vectorize)
-            draws = runner.map(run, size, [seed], program.posterior.schedule(size, program.replayed))
+            draws = runner.map(
+                run, size, [seed], program.posterior.schedule(size, program.replayed)
+            )
     if program.doubtful:
         warnings.warn(
-            f"{program.doubtful} belong to the training rows, and were redrawn from their prior. Pass "
+            f"{program.doubtful} belong to the training rows, and were redrawn from their prior. "
+            "Pass "
             "them as keep= if these are the training rows, or as resample= if they are new",
             stacklevel=2,
         )
-    if size > 1 and all(s.kind == "deterministic" for s in program.sites.values()) and all((v == v[0]).all() for v in draws.values()):
+    if (
+        size > 1
+        and all(s.kind == "deterministic" for s in program.sites.values())
+        and all((v == v[0]).all() for v in draws.values())
+    ):
         warnings.warn(f"the model's output {NO_RANDOMNESS}", stacklevel=2)
     replayed = tuple(name for name in program.sites if name in program.replayed)
     return Simulation(draws, runner.vectorized, runner.reason, replayed)

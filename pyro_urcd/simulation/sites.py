@@ -33,13 +33,23 @@ def isolated(call: Call, *code: Any) -> Iterator[None]:
     lengths = {len(tensor) for tensor in call.tensors.values()}
     subsample = SubsampleMessenger._subsample
 
-    def whole(name: str, size: Any = None, subsample_size: Any = None, indices: Any = None, *rest: Any) -> Any:
+    def whole(
+        name: str, size: Any = None, subsample_size: Any = None, indices: Any = None, *rest: Any
+    ) -> Any:
         # A plate may also just scale a minibatch that the caller has already taken.
         is_minibatch = subsample_size in lengths and size not in lengths
-        return subsample(name, size, subsample_size if is_minibatch or indices is not None else None, indices, *rest)
+        return subsample(
+            name,
+            size,
+            subsample_size if is_minibatch or indices is not None else None,
+            indices,
+            *rest,
+        )
 
     modules = [m for c in code if isinstance(c, nn.Module) for m in c.modules()]
-    statistics = [b for m in modules if getattr(m, "track_running_stats", False) for b in m.buffers(False)]
+    statistics = [
+        b for m in modules if getattr(m, "track_running_stats", False) for b in m.buffers(False)
+    ]
     saved, store = [buffer.clone() for buffer in statistics], pyro.get_param_store()
     with (
         store.scope(store.get_state()),
@@ -78,7 +88,11 @@ def fitted_to(value: Tensor, fn: Any) -> Tensor | None:
     if not isinstance(fn, Distribution):
         return value
     shape = fn.batch_shape + fn.event_shape
-    return value.reshape(shape) if [n for n in value.shape if n != 1] == [n for n in shape if n != 1] else None
+    return (
+        value.reshape(shape)
+        if [n for n in value.shape if n != 1] == [n for n in shape if n != 1]
+        else None
+    )
 
 
 def is_improper(fn: Any) -> bool:
@@ -96,7 +110,10 @@ def named_outputs(result: Any) -> dict[str, Tensor]:
         result = result.sample()
     parts: Any = {"": result}
     if isinstance(result, Mapping | tuple):
-        parts = {f".{k}": v for k, v in (result.items() if isinstance(result, Mapping) else enumerate(result))}
+        parts = {
+            f".{k}": v
+            for k, v in (result.items() if isinstance(result, Mapping) else enumerate(result))
+        }
     found = {RETURN + key: as_output(value) for key, value in parts.items()}
     return {name: value for name, value in found.items() if value is not None}
 
@@ -104,7 +121,11 @@ def named_outputs(result: Any) -> dict[str, Tensor]:
 def as_output(value: Any) -> Tensor | None:
     if isinstance(value, Tensor):
         return value
-    if isinstance(value, list) and value and all(isinstance(v, Tensor) and v.shape == value[0].shape for v in value):
+    if (
+        isinstance(value, list)
+        and value
+        and all(isinstance(v, Tensor) and v.shape == value[0].shape for v in value)
+    ):
         return torch.stack(value)
     is_numbers = isinstance(value, list) and all(isinstance(v, numbers.Real) for v in value)
     if is_numbers or isinstance(value, numbers.Real) or hasattr(value, "__array__"):
@@ -164,7 +185,14 @@ class Inspector(Messenger):
         if name in self.sites:
             raise ValueError(f"the model has two sample sites named {name!r}")
         plates = {f.name: f.dim for f in msg["cond_indep_stack"] if f.dim is not None}
-        site = Site(kind, msg["value"], fn, self.flow.sources(fn) | self.flow.escaped, self.flow.sources(msg["value"]), plates)
+        site = Site(
+            kind,
+            msg["value"],
+            fn,
+            self.flow.sources(fn) | self.flow.escaped,
+            self.flow.sources(msg["value"]),
+            plates,
+        )
         base = getattr(fn, "base_dist", fn)
         if kind == "observed" and isinstance(base, dist.Delta) and site.data <= site.reads:
             site.kind = "deterministic"  # the older way to record a value

@@ -38,17 +38,31 @@ class Task:
         groups: For each input, its categorical columns and whether an unseen category is an error.
     """
 
-    def __init__(self, program: Program, inputs: list[str], given: list[str], categorical: Collection[Any]) -> None:
+    def __init__(
+        self, program: Program, inputs: list[str], given: list[str], categorical: Collection[Any]
+    ) -> None:
         self.program, self.given = program, given
         rows, call = program.rows, program.call
-        if unknown := [n for n in given if n not in program.sites or n in program.targets or n in call.values]:
-            raise ValueError(f"given names {unknown}, which must be sites other than the target, and unlike any argument")
+        if unknown := [
+            n for n in given if n not in program.sites or n in program.targets or n in call.values
+        ]:
+            raise ValueError(
+                f"given names {unknown}, which must be sites other than the target, and unlike "
+                "any argument"
+            )
         aligned = rows.layout.aligned if rows else ()
-        self.inputs = [n for n in call.values if n in inputs] or [n for n in aligned if n not in program.observed_arguments]
+        self.inputs = [n for n in call.values if n in inputs] or [
+            n for n in aligned if n not in program.observed_arguments
+        ]
         for name in aligned:
             observed = program.observed_elements(call.values[name])
-            if observed.any() and (name in inputs or not observed.reshape(len(observed), -1).any(0).all()):
-                raise ValueError(f"{name} holds observed values, which cannot be inputs; pass the inputs as an argument of their own")
+            if observed.any() and (
+                name in inputs or not observed.reshape(len(observed), -1).any(0).all()
+            ):
+                raise ValueError(
+                    f"{name} holds observed values, which cannot be inputs; pass the inputs as an "
+                    "argument of their own"
+                )
         if not given and not self.inputs:
             raise ValueError(
                 f"no argument has one entry for each row of {program.targets}; pass the inputs to "
@@ -61,7 +75,9 @@ class Task:
                 if dims := [dim for plate, dim in site.plates.items() if plate in outer]:
                     self.axes[name] = len(site.fn.batch_shape) + min(dims)
         elif missing := [name for name in program.targets if name not in self.axes]:
-            raise ValueError(f"site {missing} has no axis with one entry for each row of {self.inputs}")
+            raise ValueError(
+                f"site {missing} has no axis with one entry for each row of {self.inputs}"
+            )
         self.groups = {name: self._groups(name, categorical) for name in self.inputs}
         self._check_categorical(categorical)
 
@@ -81,8 +97,10 @@ class Task:
         return torch.cat([part.reshape(*part.shape[:2], -1) for part in parts], -1)
 
     def _columns(self, name: str) -> list[str] | None:
-        original = self.program.call.originals.get(name)
-        return [str(column) for column in original.columns] if hasattr(original, "columns") else None
+        original: Any = self.program.call.originals.get(name)
+        return (
+            [str(column) for column in original.columns] if hasattr(original, "columns") else None
+        )
 
     def _declared(self, name: str, key: Any) -> list[int]:
         size, columns = self.program.call.values[name][0].numel(), self._columns(name) or []
@@ -90,11 +108,20 @@ class Task:
             return list(range(size))
         if str(key) in columns:
             return [columns.index(str(key))]
-        return [key % size] if type(key) is int and len(self.inputs) == 1 and -size <= key < size else []
+        return (
+            [key % size]
+            if type(key) is int and len(self.inputs) == 1 and -size <= key < size
+            else []
+        )
 
     def _check_categorical(self, categorical: Collection[Any]) -> None:
-        if unknown := [key for key in categorical if not any(self._declared(n, key) for n in self.inputs)]:
-            raise ValueError(f"categorical names {unknown}, which are neither among {self.inputs} nor their columns")
+        if unknown := [
+            key for key in categorical if not any(self._declared(n, key) for n in self.inputs)
+        ]:
+            raise ValueError(
+                f"categorical names {unknown}, which are neither among {self.inputs} nor their "
+                "columns"
+            )
 
     def _groups(self, name: str, categorical: Collection[Any]) -> dict[int, bool]:
         program, tensor = self.program, self.program.call.values[name]
@@ -128,21 +155,29 @@ class Task:
             groups = self.groups.get(name, {})
             if name in self.given and not values[name].is_floating_point():
                 groups = dict.fromkeys(range(values[name][0].numel()), True)
-            argument = Argument.describe(name, values[name], list(groups))
-            argument.columns, argument.closed = self._columns(name), [c for c in groups if groups[c]]
-            for column in groups.keys() - argument.closed:
-                del argument.levels[column][1:]  # all groups, seen or not, share one vector
-            arguments.append(argument)
-        return Signature(arguments, self.given, None if ceiling is None else self.inputs.index(ceiling))
+            arguments.append(self.argument(name, values[name], groups))
+        return Signature(
+            arguments, self.given, None if ceiling is None else self.inputs.index(ceiling)
+        )
+
+    def argument(self, name: str, value: Tensor, groups: Mapping[int, bool]) -> Argument:
+        argument = Argument.describe(name, value, list(groups))
+        argument.columns, argument.closed = self._columns(name), [c for c in groups if groups[c]]
+        for column in groups.keys() - argument.closed:
+            del argument.levels[column][1:]  # all groups, seen or not, share one vector
+        return argument
 
     def support(self, outcomes: Tensor) -> tuple[Any, str | None]:
         """The support that the model gives its targets, and any input that is their upper bound."""
         program = self.program
         sites = [program.sites[name] for name in program.targets]
-        declared = [getattr(site.fn, "support", None) for site in sites]
+        declared: list[Any] = [getattr(site.fn, "support", None) for site in sites]
         if len(sites) == 1 and declared[0] is constraints.one_hot:
             return constraints.one_hot, None
-        if all(site.kind == "deterministic" and n != RETURN or site.fn is None for n, site in zip(program.targets, sites, strict=True)):
+        if all(
+            (site.kind == "deterministic" and n != RETURN) or site.fn is None
+            for n, site in zip(program.targets, sites, strict=True)
+        ):
             whole = not outcomes.is_floating_point() and outcomes.dtype != torch.bool
             return (self._integers(outcomes) if whole else None), None
         parts, ceiling = [], None
@@ -158,15 +193,33 @@ class Task:
             ends = []
             for end, unbounded in (("lower_bound", -math.inf), ("upper_bound", math.inf)):
                 bound = getattr(constraint, end, unbounded)
-                rows = self.by_row(name, torch.as_tensor(bound, dtype=torch.float64).expand(site.value.shape)[None], 10**9 if name in self.axes else 1)
+                rows = self.by_row(
+                    name,
+                    torch.as_tensor(bound, dtype=torch.float64).expand(site.value.shape)[None],
+                    10**9 if name in self.axes else 1,
+                )
                 sources = program.inspector.flow.sources(bound)
-                inputs = [n for n in self.inputs if any(s.root is program.call.values[n] for s in sources)]
+                inputs = [
+                    n for n in self.inputs if any(s.root is program.call.values[n] for s in sources)
+                ]
                 if any(source.site for source in sources):  # it moves with a latent
                     rows = torch.full_like(rows, unbounded)
                 elif inputs or (rows != rows[0]).any():
-                    equal = [n for n in inputs if torch.equal(program.call.values[n].double().flatten(), rows.flatten())]
-                    if not (equal and constraint.is_discrete and end == "upper_bound" and len(sites) == size == 1):
-                        raise ValueError(f"the support of {name!r} differs between rows; pass a support= that holds them all")
+                    equal = [
+                        n
+                        for n in inputs
+                        if torch.equal(program.call.values[n].double().flatten(), rows.flatten())
+                    ]
+                    if not (
+                        equal
+                        and constraint.is_discrete
+                        and end == "upper_bound"
+                        and len(sites) == size == 1
+                    ):
+                        raise ValueError(
+                            f"the support of {name!r} differs between rows; pass a support= that "
+                            "holds them all"
+                        )
                     ceiling, rows = equal[0], torch.full_like(rows, unbounded)
                 ends.append(tuple(rows[0].flatten().tolist()))
             parts.append(Support(ends[0], ends[1], constraint.is_discrete))
@@ -175,7 +228,9 @@ class Task:
     @staticmethod
     def _integers(outcomes: Tensor) -> Support:
         size = outcomes[0, 0].numel()
-        return Support((0.0 if outcomes.min() >= 0 else -math.inf,) * size, (math.inf,) * size, True)
+        return Support(
+            (0.0 if outcomes.min() >= 0 else -math.inf,) * size, (math.inf,) * size, True
+        )
 
 
 def _is_constant(source: Source) -> bool:

@@ -41,23 +41,37 @@ class Moments:
 
     def __init__(self, program: Program, is_simplex: bool) -> None:
         self.program, self.sites = program, [program.sites[name] for name in program.targets]
-        labels = (torch.distributions.Bernoulli, torch.distributions.Categorical, torch.distributions.OneHotCategorical)
+        labels = (
+            torch.distributions.Bernoulli,
+            torch.distributions.Categorical,
+            torch.distributions.OneHotCategorical,
+        )
         law = getattr(self.sites[0].fn, "laws", [self.sites[0].fn])[0]
         self.is_binary = isinstance(law, labels[0])
         self.has_labels = len(self.sites) == 1 and isinstance(law, labels)
-        self.is_classifier = self.has_labels or (is_simplex and self.sites[0].kind == "deterministic")
+        self.is_classifier = self.has_labels or (
+            is_simplex and self.sites[0].kind == "deterministic"
+        )
         assert program.rows is not None
-        latents = {n for n, s in program.sites.items() if s.kind == "latent" and n not in program.targets}
+        latents = {
+            n for n, s in program.sites.items() if s.kind == "latent" and n not in program.targets
+        }
         self.parameters = {name for name in latents if not program.rows.owns(name)}
-        upstream = program.inspector.ancestry(frozenset().union(*(site.reads for site in self.sites)))
+        upstream = program.inspector.ancestry(
+            frozenset().union(*(site.reads for site in self.sites))
+        )
         # Latents of single rows and earlier outcomes are noise too, and must be averaged out.
-        self.repeats = _REPEATS if {s.site for s in upstream} - {None} - self.parameters - program.held else 1
+        self.repeats = (
+            _REPEATS if {s.site for s in upstream} - {None} - self.parameters - program.held else 1
+        )
 
     def _of(self, drawing: Drawing, name: str) -> tuple[Tensor, Tensor]:
         law, value = drawing.laws.get(name), drawing.values[name]
         if self.has_labels:
             probs: Any = law.probs  # type: ignore[union-attr]
-            return (torch.stack([1 - probs, probs], -1) if self.is_binary else probs), value.new_zeros(())
+            return (
+                torch.stack([1 - probs, probs], -1) if self.is_binary else probs
+            ), value.new_zeros(())
         if law is None or (self.program.sites[name].kind == "deterministic" and name != "_RETURN"):
             return value, torch.zeros_like(value)
         return law.mean.expand(value.shape), law.variance.expand(value.shape)
@@ -68,11 +82,15 @@ class Moments:
         drawings = [drawing, *(self.program.run(fixed, call) for _ in range(self.repeats - 1))]
         result = {}
         for name in self.program.targets:
-            means, variances = map(torch.stack, zip(*(self._of(d, name) for d in drawings), strict=True))
+            means, variances = map(
+                torch.stack, zip(*(self._of(d, name) for d in drawings), strict=True)
+            )
             mean = means.float().mean(0) if not means.is_floating_point() else means.mean(0)
             scatter = (means - mean).square().sum(0) / max(self.repeats - 1, 1)
             result[f"{MEAN}{name}"], result[f"{INNER}{name}"] = mean, scatter / self.repeats
-            result[f"{NOISE}{name}"] = scatter if self.is_classifier else variances.mean(0) + scatter
+            result[f"{NOISE}{name}"] = (
+                scatter if self.is_classifier else variances.mean(0) + scatter
+            )
         return result
 
     def split(self, mean: Tensor, noise: Tensor, inner: Tensor) -> Tensor:
@@ -93,19 +111,19 @@ class PositiveMeans(Family):
     def __init__(self, size: int) -> None:
         super().__init__()
         self.num_outputs, self.event_shape = size, torch.Size([size])
-        self.unit = nn.Buffer(torch.ones(size))
+        self.unit: Tensor = nn.Buffer(torch.ones(size))
 
     def calibrate(self, draws: Tensor, shift: Tensor) -> None:
         self.unit = draws.flatten(0, 1).mean(0).clamp(min=0).to(self.unit)
 
     def forward(self, outputs: Tensor, shift: Tensor) -> tuple[Tensor, ...]:
-        return outputs[..., :1] * 0, (outputs.clamp(-30, 30).exp() * self.unit).unsqueeze(-2)
+        return outputs[..., :1] * 0, ((1 + outputs).square() * self.unit).unsqueeze(-2)
 
     def mixture(self, logits: Tensor, *parameters: Tensor) -> Distribution:
         return dist.Delta(parameters[0].mean(-2), event_dim=1, validate_args=False)
 
     def deviance(self, law: Any, draws: Tensor) -> Tensor:
-        """A loss that is least at the mean, and weighs small values more than squared error does."""
+        """A loss that is least at the mean, and weighs small values more than a square does."""
         unit = self.unit.clamp(min=1e-30)
         root = (law.mean / unit + 1e-3).sqrt()
         return ((draws / unit + 1e-3) / root + root).mean(0).sum(-1)

@@ -38,7 +38,9 @@ class _WholeBatch(torch.autograd.Function):
         pass
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, sampler: Any, parameter: Tensor, marker: Tensor) -> tuple[Tensor, int]:
+    def vmap(
+        info: Any, in_dims: Any, sampler: Any, parameter: Tensor, marker: Tensor
+    ) -> tuple[Tensor, int]:
         if in_dims[1] is None:
             return sampler(parameter.expand(info.batch_size, *parameter.shape)), 0
         return sampler(parameter.movedim(in_dims[1], 0)), 0
@@ -59,7 +61,9 @@ class _PerDraw(TorchFunctionMode):
             if func is Tensor.__bool__ and sys._getframe(1).f_globals["__name__"] in _VALIDATORS:
                 return bool(torch._is_all_true(args[0]))
             result = func(*args, **kwargs or {})
-            if func in _EMPTY or (func is Tensor.new and args[1:] and isinstance(args[1], int | torch.Size)):
+            if func in _EMPTY or (
+                func is Tensor.new and args[1:] and isinstance(args[1], int | torch.Size)
+            ):
                 return self._own(result)
             if self.writable and func in _FILLED:
                 return self._own(result).copy_(result)
@@ -84,7 +88,10 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 def run_batched(
-    run: Callable[[dict[str, Tensor]], dict[str, Tensor]], inputs: dict[str, Tensor], size: int, writable: bool
+    run: Callable[[dict[str, Tensor]], dict[str, Tensor]],
+    inputs: dict[str, Tensor],
+    size: int,
+    writable: bool,
 ) -> dict[str, Tensor]:
     """`size` independent calls of `run`, each on one row of `inputs`.
 
@@ -101,26 +108,32 @@ def run_batched(
     # Dirichlet, Beta and LKJ draw through an autograd function that vmap refuses.
     plain_dirichlet = types.SimpleNamespace(apply=torch._sample_dirichlet)
     with replaced(dirichlet, "_Dirichlet", plain_dirichlet), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "There is a performance drop")
+        warnings.filterwarnings("ignore", "There is a performance drop|An output with one or more")
         return torch.vmap(one, randomness="different")(torch.empty(size), inputs)
 
 
 def outside_state() -> tuple[Any, ...]:
     """Changes whenever NumPy's or Python's global generator is used."""
     state: Any = np.random.get_state(legacy=False)
-    return repr(state["has_gauss"]), state["state"]["key"].tobytes(), state["state"]["pos"], random.getstate()
+    return (
+        repr(state["has_gauss"]),
+        state["state"]["key"].tobytes(),
+        state["state"]["pos"],
+        random.getstate(),
+    )
 
 
 def holds_generator(*roots: Any) -> bool:
     """Whether code can reach a NumPy or Python generator of its own, which vmap would share."""
     generators = (np.random.Generator, np.random.RandomState, random.Random)
-    seen, frontier = set(), list(roots)
+    seen: set[int] = set()
+    frontier = list(roots)
     while frontier and len(seen) < 100_000:
         item = frontier.pop()
         if id(item) in seen or isinstance(item, Tensor | types.ModuleType | str | int | float):
             continue
         seen.add(id(item))
-        if isinstance(item, generators) and item is not np.random.mtrand._rand:  # type: ignore[attr-defined]
+        if isinstance(item, generators) and item is not np.random.mtrand._rand:
             return True
         if isinstance(item, type | types.FunctionType) and _is_library(item):
             frontier += getattr(item, "__closure__", None) or ()
@@ -135,7 +148,15 @@ def holds_generator(*roots: Any) -> bool:
 
 def _is_library(item: Any) -> bool:
     package = str(item.__module__).partition(".")[0]
-    return package in sys.stdlib_module_names or package in ("torch", "pyro", "pyro_urcd", "numpy", "scipy", "sklearn", "pandas")
+    return package in sys.stdlib_module_names or package in (
+        "torch",
+        "pyro",
+        "pyro_urcd",
+        "numpy",
+        "scipy",
+        "sklearn",
+        "pandas",
+    )
 
 
 def _global_names(code: types.CodeType) -> set[str]:

@@ -73,7 +73,9 @@ def fit(
     argument = Argument.describe("x", x, categorical)
     with seeded(seed):
         if law is None:
-            signature = Signature([argument if feature_map is None else _mapped(argument, x, feature_map)])
+            signature = Signature(
+                [argument if feature_map is None else _mapped(argument, x, feature_map)]
+            )
             law = build_law(signature, outcomes, support, names, components, feature_map)
         elif law.history is None and law.signature.arguments[0].columns is None:
             law.signature.arguments[0].columns = argument.columns
@@ -111,7 +113,14 @@ def build_law(
         components = default_family(outcomes, names, support, plan.num_components)
     # Members that shared a trained feature map would see each other's validation rows.
     members = 1 if _trains(feature_map) else plan.members
-    return kind(signature, components, feature_map=feature_map, width=plan.width, depth=plan.depth, members=members)
+    return kind(
+        signature,
+        components,
+        feature_map=feature_map,
+        width=plan.width,
+        depth=plan.depth,
+        members=members,
+    )
 
 
 def _trains(module: nn.Module | None) -> bool:
@@ -144,17 +153,27 @@ def train_law(
     """Calibrate a new law, train it on `outcomes` at the arguments `values`, and freeze it."""
     family, plan = law.components, _plan(law.signature, outcomes)
     if outcomes.shape[2:] != family.event_shape:
-        raise ValueError(f"each outcome has shape {tuple(outcomes.shape[2:])}, but the components have {tuple(family.event_shape)}")
+        raise ValueError(
+            f"each outcome has shape {tuple(outcomes.shape[2:])}, but the components have "
+            f"{tuple(family.event_shape)}"
+        )
     if len(values[0]) != len(outcomes):
-        raise ValueError(f"x has {len(values[0])} rows but the outcomes have {len(outcomes)}, so row {min(len(values[0]), len(outcomes))} has no partner")
+        raise ValueError(
+            f"x has {len(values[0])} rows but the outcomes have {len(outcomes)}, so row "
+            f"{min(len(values[0]), len(outcomes))} has no partner"
+        )
     weights = _row_weights(sample_weight, len(outcomes))
     if weights.count_nonzero() < 2:
         raise ValueError("x needs at least 2 rows, since one sample is held out for validation")
     if objective is None:
         objective = objectives.likelihood if family.has_likelihood else objectives.transport
     if objective is objectives.likelihood and not family.has_likelihood:
-        raise ValueError("bare atoms have no likelihood: give them a bandwidth, or use the transport objective")
-    schedule = dataclasses.replace(plan.schedule, steps=plan.schedule.steps if steps is None else steps, max_time=max_time)
+        raise ValueError(
+            "bare atoms have no likelihood: give them a bandwidth, or use the transport objective"
+        )
+    schedule = dataclasses.replace(
+        plan.schedule, steps=plan.schedule.steps if steps is None else steps, max_time=max_time
+    )
     if isinstance(values[0], Tensor):
         law.to(values[0].device)
     for name in law._resting:
@@ -163,8 +182,14 @@ def train_law(
         rows = _rows(law.eval(), values, outcomes, weights)
 
         def total_loss(batch: Batch) -> Tensor:
-            features = law.featurize([batch.inputs.flatten(0, 1)]).unflatten(0, batch.weights.shape) if _trains(law.feature_map) else batch.inputs
-            return (objective(law.member_laws(features, batch.shift), batch.draws) * batch.weights).sum()
+            features = (
+                law.featurize([batch.inputs.flatten(0, 1)]).unflatten(0, batch.weights.shape)
+                if _trains(law.feature_map)
+                else batch.inputs
+            )
+            return (
+                objective(law.member_laws(features, batch.shift), batch.draws) * batch.weights
+            ).sum()
 
         held_out = rows.validation(4 * plan.batch_size, 4 * plan.num_draws)
         mass = sum(batch.weights.sum() for batch in held_out)
@@ -174,7 +199,9 @@ def train_law(
                 return torch.stack([total_loss(batch) for batch in held_out]).sum() / mass
 
         batches = rows.training(plan.batch_size, plan.num_draws)
-        law.history = train(law, batches, lambda b: total_loss(b) / b.weights.numel(), validate, schedule, progress)
+        law.history = train(
+            law, batches, lambda b: total_loss(b) / b.weights.numel(), validate, schedule, progress
+        )
         law._resting = [name for name, p in law.named_parameters() if p.requires_grad]
     finally:
         for name in law._resting:
@@ -183,7 +210,9 @@ def train_law(
 
 
 @torch.no_grad()
-def _rows(law: ConditionalMixture, values: Sequence[Any], outcomes: Tensor, weights: Tensor) -> Rows:
+def _rows(
+    law: ConditionalMixture, values: Sequence[Any], outcomes: Tensor, weights: Tensor
+) -> Rows:
     """Calibrate the law if it is new, and lay out the data as it trains on them."""
     device, mapped = law.trend.weight.device, _trains(law.feature_map)
     draws = law.components.prepare(outcomes.to(device, torch.float64))
@@ -199,8 +228,17 @@ def _rows(law: ConditionalMixture, values: Sequence[Any], outcomes: Tensor, weig
     if law.history is None:
         law.standardize.calibrate(law.raw_features([thin(inputs, 2048)])[0] if mapped else inputs)
     if codes is not None:
-        inputs = torch.cat([law.scaled(*part) for part in zip(inputs.split(2**16), codes.split(2**16), strict=True)])
-    shift = law.trend.weight.new_zeros(len(draws), law.components.num_shifts) if mapped else law.trend(inputs)
+        inputs = torch.cat(
+            [
+                law.scaled(*part)
+                for part in zip(inputs.split(2**16), codes.split(2**16), strict=True)
+            ]
+        )
+    shift = (
+        law.trend.weight.new_zeros(len(draws), law.components.num_shifts)
+        if mapped
+        else law.trend(inputs)
+    )
     if law.history is None:
         locations = law.components.locations(draws)
         if locations is not None and not mapped:

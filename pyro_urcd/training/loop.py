@@ -69,7 +69,7 @@ def train(
     terminals and in notebooks only.
     """
     named = {name: p for name, p in module.named_parameters() if p.requires_grad}
-    parameters = list(named.values())
+    parameters: list[Tensor] = list(named.values())
     if not parameters:
         raise ValueError("there is nothing to train: no parameter requires a gradient")
     decays = [
@@ -79,8 +79,12 @@ def train(
     ]
     optimizer, history = Soap(parameters, decays), History()
     average = [p.detach().clone() for p in parameters]
-    state = [*parameters, *(b for m in module.modules() if _keeps_statistics(m) for b in m.buffers(False))]
-    best, best_loss, stale, recent = _copies(state), math.inf, 0, []
+    state = [
+        *parameters,
+        *(b for m in module.modules() if _keeps_statistics(m) for b in m.buffers(False)),
+    ]
+    best, best_loss, stale = _copies(state), math.inf, 0
+    recent: list[Tensor] = []
     start = time.monotonic()
     bar = tqdm(total=100, disable=None if progress is None else not progress, leave=False, unit="%")
 
@@ -133,7 +137,9 @@ def train(
         module.eval()
         bar.close()
     if history.stopped == "interrupted":
-        warnings.warn(f"training was interrupted; kept the weights of step {history.best_step}", stacklevel=2)
+        warnings.warn(
+            f"training was interrupted; kept the weights of step {history.best_step}", stacklevel=2
+        )
     elif not math.isfinite(best_loss):
         raise ValueError("the loss was never finite: the components cannot produce some outcome")
     return history

@@ -19,8 +19,14 @@ class _Rotation:
     def __init__(self, weight: Tensor) -> None:
         is_matrix = weight.dim() in (2, 3) and min(weight.shape[-2:]) > 1
         self.sides = [side for side in (-2, -1) if is_matrix and weight.shape[side] <= _MAX_SIDE]
-        self.covariance = {s: weight.new_zeros(*weight.shape[:-2], weight.shape[s], weight.shape[s]) for s in self.sides}
-        self.basis = {s: torch.eye(weight.shape[s]).to(weight).expand_as(self.covariance[s]) for s in self.sides}
+        self.covariance = {
+            s: weight.new_zeros(*weight.shape[:-2], weight.shape[s], weight.shape[s])
+            for s in self.sides
+        }
+        self.basis = {
+            s: torch.eye(weight.shape[s]).to(weight).expand_as(self.covariance[s])
+            for s in self.sides
+        }
 
     def into(self, matrix: Tensor) -> Tensor:
         for side, basis in self.basis.items():
@@ -73,8 +79,12 @@ class Soap:
     def step(self, gradients: Sequence[Tensor], learning_rate: float) -> None:
         self.steps += 1
         gradients = self._clip(list(gradients))
-        refresh = self.steps in (1, 2, 4, 8, 16) or self.steps % (20 if self.steps < 200 else 40) == 0
-        for rotation, gradient, mean, square in zip(self.rotations, gradients, self.means, self.squares, strict=True):
+        refresh = (
+            self.steps in (1, 2, 4, 8, 16) or self.steps % (20 if self.steps < 200 else 40) == 0
+        )
+        for rotation, gradient, mean, square in zip(
+            self.rotations, gradients, self.means, self.squares, strict=True
+        ):
             if self.steps < 20 or self.steps % 2 == 0:
                 rotation.observe(gradient)
             if refresh:

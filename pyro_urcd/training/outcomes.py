@@ -14,7 +14,9 @@ from ..nn.supports import Support
 _MAX_LABELS = 1000  # a longer range of integers is treated as counts
 
 
-def read_outcomes(y: Any, draws: Any, names: list[Any] | None = None) -> tuple[Tensor, list[Any] | None]:
+def read_outcomes(
+    y: Any, draws: Any, names: list[Any] | None = None
+) -> tuple[Tensor, list[Any] | None]:
     """Outcomes `(n, S, *event)`; text becomes codes into the names that are also returned."""
     if (y is None) == (draws is None):
         raise ValueError("pass either y, one outcome for each input, or draws=, several")
@@ -29,12 +31,16 @@ def read_outcomes(y: Any, draws: Any, names: list[Any] | None = None) -> tuple[T
     values = as_numbers(name, given).detach()
     shapes = "(n,) or (n, D)" if draws is None else "(n, S) or (n, S, D)"
     if values.dim() - (draws is not None) not in (1, 2) or not values.numel():
-        raise ValueError(f"{name} must have shape {shapes} and not be empty, got {tuple(values.shape)}")
+        raise ValueError(
+            f"{name} must have shape {shapes} and not be empty, got {tuple(values.shape)}"
+        )
     require_finite(values, name)
     return values.unsqueeze(1) if draws is None else values, names
 
 
-def default_family(draws: Tensor, names: list[Any] | None, support: Any, num_components: int) -> Family:
+def default_family(
+    draws: Tensor, names: list[Any] | None, support: Any, num_components: int
+) -> Family:
     """Labels for text, booleans and finite ranges of integers; otherwise Gaussians."""
     event_shape = draws.shape[2:]
     if names is not None:

@@ -26,6 +26,7 @@ def plan_for(num_rows: int, num_draws: int, num_features: int, event_size: int) 
         learning_rate=0.01,
         weight_decay=0.1 if few else 0.03,
         input_decay=min(num_features / 150, 1 if few else 3),
+        check_every=min(max(num_rows // 40, 5), 50),
         patience=20,
     )
     return Plan(8, 4 if few else 1, 64, 3, batch_size // (1 + event_size // 32), 32, schedule)

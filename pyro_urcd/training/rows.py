@@ -21,7 +21,9 @@ class Batch(NamedTuple):
 class Rows:
     """Each member holds out a different tenth of the rows, so together they learn from all."""
 
-    def __init__(self, inputs: Tensor, shift: Tensor, draws: Tensor, weights: Tensor, members: int) -> None:
+    def __init__(
+        self, inputs: Tensor, shift: Tensor, draws: Tensor, weights: Tensor, members: int
+    ) -> None:
         if draws[0, 0].numel() == 1 and draws.shape[1] > 1:
             # Evenly spaced picks from sorted draws are a stratified sample.
             draws = sort(draws.flatten(1)).reshape(draws.shape)

@@ -12,7 +12,9 @@ def nearest(points: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
     points, centres = points - origin, centres - origin
     norms = centres.square().sum(1)
     parts = points.split(max(PIECE // len(centres), 1))
-    index = torch.cat([torch.addmm(norms, part, centres.T, alpha=-2).min(1).indices for part in parts])
+    index = torch.cat(
+        [torch.addmm(norms, part, centres.T, alpha=-2).min(1).indices for part in parts]
+    )
     return (points - centres[index]).norm(dim=1), index
 
 

@@ -85,9 +85,14 @@ def between(p: Measure, q: Measure, num_projections: int | None = None) -> Tenso
     try:
         batch = broadcast_shapes(p.batch_shape, q.batch_shape)
     except ValueError:
-        raise ValueError(f"p has batch shape {tuple(p.batch_shape)} but q has {tuple(q.batch_shape)}") from None
+        raise ValueError(
+            f"p has batch shape {tuple(p.batch_shape)} but q has {tuple(q.batch_shape)}"
+        ) from None
     dtype = torch.promote_types(p.points.dtype, q.points.dtype)
-    p, q = (Measure(m.points.to(dtype), None if m.weights is None else m.weights.to(dtype)) for m in (p, q))
+    p, q = (
+        Measure(m.points.to(dtype), None if m.weights is None else m.weights.to(dtype))
+        for m in (p, q)
+    )
     if size == 1:
         return line.w1(p.points[..., 0], p.weights, q.points[..., 0], q.weights)
     return _sliced(p, q, batch, num_projections) if num_projections else _exact(p, q, batch)
@@ -96,7 +101,9 @@ def between(p: Measure, q: Measure, num_projections: int | None = None) -> Tenso
 def _sliced(p: Measure, q: Measure, batch: torch.Size, count: int) -> Tensor:
     size = p.points.shape[-1]
     # Orthogonal frames vary less than independent directions.
-    frames = torch.randn(-(-count // size), size, min(size, count), dtype=p.points.dtype, device=p.points.device)
+    frames = torch.randn(
+        -(-count // size), size, min(size, count), dtype=p.points.dtype, device=p.points.device
+    )
     directions = torch.linalg.qr(frames).Q.mT.reshape(-1, size)[:count]
     centre = p.points.detach().mean(-2, keepdim=True) if p.batch_shape == q.batch_shape else 0
     x, y = (p.points - centre).mT, (q.points - centre).mT

@@ -45,7 +45,9 @@ def from_samples(name: str, samples: Any, weights: Any, event_dim: int) -> Measu
     if points.dim() <= event_dim or not len(points):
         raise ValueError(f"{name} must hold at least one draw, got shape {tuple(points.shape)}")
     if not points.detach().sum().isfinite() and not points.isfinite().all():
-        raise ValueError(f"{name} holds NaN or inf in draw {int((~points.isfinite()).nonzero()[0, 0])}")
+        raise ValueError(
+            f"{name} holds NaN or inf in draw {int((~points.isfinite()).nonzero()[0, 0])}"
+        )
     points = (points if event_dim else points.unsqueeze(-1)).movedim(0, -2)
     if weights is None:
         return Measure(points, None)

@@ -1,0 +1,271 @@
+"""Distilled laws against closed forms and the models' own draws."""
+
+import numpy as np
+import pandas as pd
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from sklearn.linear_model import LinearRegression
+from torch import nn
+from torch.distributions import constraints
+from torch.testing import assert_close
+
+import pyro_urcd as urcd
+
+
+def distill(*args, **options):
+    return urcd.distill(*args, **{"num_simulations": 60_000, "steps": 250, "seed": 0, **options})
+
+
+def close(law, exact, tolerance=0.08):
+    """Whether W1 is below a share of the exact law's standard deviation."""
+    return (urcd.wasserstein(law, exact) / exact.stddev).mean() < tolerance
+
+
+def line(x, y=None):
+    w = pyro.sample("w", dist.Normal(1.0, 0.5))
+    with pyro.plate("rows", len(x)):
+        return pyro.sample("y", dist.Normal(w * x, 0.3), obs=y)
+
+
+def marginal(x):
+    return dist.Normal(x, (0.09 + 0.25 * x**2).sqrt())
+
+
+NEW = torch.linspace(-1.5, 1.5, 9)
+
+
+@pytest.mark.parametrize(
+    "x", [torch.linspace(-2, 2, 50), np.linspace(-2, 2, 5), lambda n: torch.rand(n) * 4 - 2]
+)
+def test_the_marginal_predictive_and_its_report(x):
+    law = distill(line, x)
+    assert close(law(NEW), marginal(NEW))
+    assert 0 < law.report.distance < law.report.floor
+    assert "held-out" in str(law.report)
+    assert (
+        distill(line, x, steps=1, components=urcd.MovingAtoms(1)).report.distance
+        > 2 * law.report.floor
+    )
+
+
+def test_several_arguments_keep_their_names_and_observations_stay_out():
+    def model(is_africa, ruggedness, log_gdp=None, slope=0.0, noise=1.0):
+        with pyro.plate("data", len(ruggedness)):
+            pyro.sample(
+                "obs",
+                dist.Normal(2 * is_africa + slope * ruggedness, noise),
+                obs=None if log_gdp is None else log_gdp.log(),
+            )
+
+    frame = pd.DataFrame(
+        {"a": np.arange(80) % 2 == 0, "r": np.random.rand(80), "y": np.random.rand(80)}
+    )
+    law = distill(model, frame.a, frame.r, frame.y, 3.0, model_kwargs={"noise": 0.5})
+    a, r = torch.tensor([0.0, 1.0]), torch.tensor([0.3, 0.6])
+    assert close(law(a, r), dist.Normal(2 * a + 3 * r, 0.5))
+    assert_close(law(ruggedness=r, is_africa=a).mean, law(a, r).mean)
+    with pytest.raises(TypeError, match=r"takes \(is_africa, ruggedness\)"):
+        law(a, r, r)
+    only = distill(model, frame.a, frame.r, frame.y, inputs=["is_africa"], steps=100)
+    assert close(only(a), dist.Normal(2 * a, 1.0))
+
+
+def test_frames_numpy_simulators_and_written_in_row_counts():
+    frame = pd.DataFrame(np.random.rand(40, 2), columns=["a", "b"])
+    exact = dist.Normal(torch.tensor([1.5]), 0.2)
+    for model in (
+        lambda x: x["a"].to_numpy() * 3 + 0.2 * np.random.randn(len(x)),
+        lambda x: x[:, 0] * 3 + 0.2 * torch.randn(40),
+    ):
+        assert close(distill(model, frame)(pd.DataFrame({"b": [0.1], "a": [0.5]})), exact)
+
+
+def radon(county, floor, y=None):
+    mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
+    with pyro.plate("counties", len(county.unique())):
+        alpha = pyro.sample("alpha", dist.Normal(mu, 2.0))
+    with pyro.plate("homes", len(county)):
+        own = pyro.sample("own", dist.Normal(0.0, 0.4))
+        pyro.sample("y", dist.Normal(alpha[county] + own - floor, 0.3), obs=y)
+
+
+def test_hierarchical_models():
+    county, floor, effects = torch.arange(120) % 12, torch.rand(120).round(), torch.randn(12) * 2
+    samples = {
+        "mu": torch.ones(50),
+        "alpha": effects.expand(50, -1),
+        "own": torch.full((50, 120), 9.0),
+    }
+    law = distill(radon, county, floor, floor.clone(), posterior_samples=samples, steps=400)
+    assert close(law(county, floor), dist.Normal(effects[county] - floor, 0.5))
+    with pytest.raises(ValueError, match=r"unseen category in row 1.*resample"):
+        law([0, 12], [0.0, 0.0])
+    fresh = distill(radon, county, floor, site="y", posterior_samples=samples, resample=["alpha"])
+    assert close(fresh([3, 99], [0.0, 1.0]), dist.Normal(torch.tensor([1.0, 0.0]), 4.25**0.5))
+
+
+def test_the_split_of_the_variance():
+    def model(x):
+        w = pyro.sample("w", dist.Normal(1.0, 0.5))
+        with pyro.plate("rows", len(x)):
+            own = pyro.sample("own", dist.Normal(0.0, 0.4))
+            return pyro.sample("y", dist.Normal(w * x + own, 0.3))
+
+    for source, noise in ((line, 0.09), (model, 0.25)):
+        law = distill(source, NEW * 1.3, uncertainty=True)
+        parts = law.uncertainty(NEW)
+        assert_close(parts.aleatoric, torch.full((9,), noise), rtol=0.05, atol=0)
+        assert_close(parts.epistemic, 0.25 * NEW**2, rtol=0.15, atol=0.01)
+        assert close(law.mean_law(NEW[:3]), dist.Normal(NEW[:3], -0.5 * NEW[:3]), 0.1)
+
+
+@pytest.mark.parametrize("binary", [True, False])
+def test_classifiers(binary):
+    def probabilities(x, w):
+        return (
+            x[:, None]
+            * w
+            * (torch.tensor([0.0, 1.0]) if binary else torch.tensor([0.0, 1.0, -1.0]))
+        ).softmax(-1)
+
+    def model(x):
+        probs = probabilities(x, pyro.sample("w", dist.Normal(1.0, 1.5)))
+        with pyro.plate("rows", len(x)):
+            return pyro.sample(
+                "y", dist.Bernoulli(probs[:, 1]) if binary else dist.Categorical(probs)
+            )
+
+    law = distill(model, NEW * 1.3, uncertainty=True)
+    draws = probabilities(NEW, 1 + 1.5 * torch.randn(20_000, 1, 1))
+    information = dist.Categorical(draws.mean(0)).entropy() - dist.Categorical(
+        draws
+    ).entropy().mean(0)
+    assert_close(law(NEW).probs, draws.mean(0), rtol=0, atol=0.03)
+    assert_close(law.uncertainty(NEW).epistemic, information, rtol=0.15, atol=0.01)
+    assert_close(
+        law.mean_law(NEW).mean, draws.mean(0)[:, 1] if binary else draws.mean(0), rtol=0, atol=0.04
+    )
+    assert law(NEW).sample().dtype == (torch.float32 if binary else torch.int64)
+    assert law.report.metric == "total variation"
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        lambda x: dist.Poisson(1 + 9 * x),
+        lambda x: dist.LogNormal(x, 0.5),
+        lambda x: dist.Beta(1 + x, 2.0),
+        lambda x: dist.OneHotCategorical(logits=x[:, None] * torch.arange(3.0)),
+        lambda x: dist.Dirichlet(1 + x[:, None] * torch.arange(3.0)),
+    ],
+)
+def test_a_site_keeps_its_support(family):
+    law = distill(lambda x: pyro.sample("y", family(x)), torch.rand)
+    x = torch.rand(3000)
+    y = family(x).sample()
+    assert (family(x).log_prob(y) - law(x).log_prob(y)).mean().abs() < 0.04
+    assert family(x).support.check(law(x).sample((3,))).all()
+
+
+def test_bounds_that_move():
+    def trials(x, n):
+        return pyro.sample("y", dist.Binomial(n, logits=x))
+
+    x, n = torch.rand(200) * 3, torch.randint(1, 9, (200,))
+    law = distill(trials, x, n, steps=400)(x, n)
+    assert (law.sample((200,)) <= n).all()
+    assert_close(law.log_prob(n).exp(), x.sigmoid() ** n, rtol=0, atol=0.08)
+    with pytest.raises(ValueError, match="support="):
+        distill(lambda x: pyro.sample("y", dist.Uniform(0.0, x)), x)
+
+
+def test_dropout_with_a_declared_support():
+    net = nn.Sequential(
+        nn.Linear(1, 50), nn.Tanh(), nn.Dropout(0.3), nn.Linear(50, 1), nn.Sigmoid()
+    )
+    law = distill(net, NEW[:, None], support=constraints.unit_interval)
+    draws = urcd.simulate(net, NEW[:, None], num_samples=5000)["_RETURN"]
+    assert (urcd.wasserstein(law(NEW), draws) / draws.std(0)[:, 0]).mean() < 0.08
+    with pytest.raises(ValueError, match="eval mode"):
+        distill(net.eval(), NEW[:, None])
+
+
+def test_ensembles_and_factories():
+    made = []
+
+    def factory():
+        made.append(LinearRegression().fit([[0], [1]], [len(made), len(made) * 2]))
+        return made[-1]
+
+    x = np.linspace(0, 1, 30)[:, None]
+    law = distill(factory, x, num_members=4)
+    assert len(made) == 4
+    assert urcd.wasserstein(law([0.5]), 1.5 * torch.arange(4.0)[:, None]) < 0.01
+    assert law.report.distance < law.report.floor
+    members = [lambda x, k=k: dist.Normal(k * x, 0.5) for k in (-1.0, 1.0)]
+    for components in (None, urcd.MovingGaussians()):
+        law = distill(members, NEW * 1.3, uncertainty=True, components=components)
+        assert close(
+            law(NEW), urcd.GaussianMixture(torch.zeros(2), torch.stack([NEW, -NEW], 1), 0.5)
+        )
+        assert_close(law.uncertainty(NEW).aleatoric, torch.full((9,), 0.25), rtol=0.05, atol=0)
+        assert_close(law.uncertainty(NEW).epistemic, NEW**2, rtol=0.2, atol=0.03)
+        assert_close(law.mean_law(NEW).stddev, NEW.abs(), rtol=0.1, atol=0.1)
+
+
+def test_several_sites_are_joined_in_execution_order():
+    def forecast(start):
+        value = start
+        with pyro.plate("rows", len(start)):
+            for t in range(3):
+                value = pyro.sample(f"y_{t}", dist.Normal(value + 1, 1.0))
+            pyro.sample("size", dist.LogNormal(0.0, 0.3))
+
+    law = distill(forecast, NEW, site=["size", "y_2", "y_0", "y_1"])([0.0])
+    assert_close(law.mean[0, :3], torch.tensor([1.0, 2.0, 3.0]), rtol=0, atol=0.1)
+    assert_close(
+        law.covariance_matrix[0, :3, :3],
+        torch.ones(3, 3).tril() @ torch.ones(3, 3).triu(),
+        rtol=0.1,
+        atol=0.05,
+    )
+    assert law.marginal(3).cdf(0.0) == 0
+
+
+def test_given_latents_make_a_likelihood():
+    law = distill(line, NEW * 1.3, given=["w"], steps=400)
+    w = torch.tensor([[0.5], [1.5]])
+    assert law(NEW, w=w).batch_shape == (2, 9)
+    assert close(law(NEW, w), dist.Normal(w * NEW, 0.3))
+    assert law.report.distance < law.report.floor
+
+    def simulator():
+        theta, scale = (
+            pyro.sample("theta", dist.Normal(0.0, 1.0)),
+            pyro.sample("scale", dist.Uniform(0.9, 1.1)),
+        )
+        with pyro.plate("repeats", 5):
+            return pyro.sample("y", dist.Normal(2 * theta, scale))
+
+    with pytest.warns(UserWarning, match="scale"):
+        assert close(distill(simulator, given="theta")(NEW), dist.Normal(2 * NEW, 1.0))
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        (lambda x: x - x.mean() + 0.1 * torch.randn(len(x)), {}, "depends on the other rows"),
+        (lambda x: torch.randn(len(x)).cumsum(0), {}, "depends on the other rows"),
+        (lambda x: x.sum() + torch.randn(()), {}, "no argument has one entry for each row"),
+        (lambda x: (x + torch.randn(len(x))).log(), {}, "NaN"),
+        (line, {"site": "typo"}, "site names"),
+        (line, {"given": "typo"}, "given names"),
+        (line, {"inputs": "typo"}, "inputs names"),
+        (line, {"categorical": "typo"}, "categorical names"),
+    ],
+)
+def test_what_cannot_be_distilled_is_refused(model, options, message):
+    with pytest.raises(ValueError, match=message):
+        distill(model, torch.linspace(-2, 2, 50), **options)

@@ -1,0 +1,346 @@
+import random
+
+import numpy as np
+import pandas as pd
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro.infer import SVI, Trace_ELBO
+from pyro.infer.autoguide import AutoDiagonalNormal, AutoNormal
+from pyro.nn import PyroModule, PyroSample
+from scipy import stats
+from torch import nn
+from torch.testing import assert_close
+
+from pyro_urcd import EmpiricalMixture, GaussianMixture, simulate
+
+
+def same_law(a, b):
+    a, b = (t.reshape(len(t), -1).double() for t in (a, b))
+    direction = torch.linspace(1, 2, a.shape[1]).double()
+    return (
+        min(
+            stats.ks_2samp(u, v).pvalue
+            for u, v in [(a[:, -1], b[:, -1]), (a @ direction, b @ direction)]
+        )
+        > 1e-4
+    )
+
+
+def one_at_a_time(model, *args, size=600):
+    return torch.stack([torch.as_tensor(model(*args)) for _ in range(size)])
+
+
+def test_no_batching_discipline_when_all_sizes_coincide():
+    x = torch.randn(40, 40)
+
+    def model(x):
+        w = pyro.sample("w", dist.Normal(torch.zeros(40), 1.0).to_event(1))
+        pyro.deterministic("total", w.sum())
+        return x @ w + w[0] * w.cumsum(0)
+
+    sims = simulate(model, x, num_samples=40)
+    w = sims["w"]
+    assert sims.vectorized
+    assert_close(sims["total"], w.sum(1))
+    assert_close(sims["_RETURN"], w @ x.T + w[:, :1] * w.cumsum(1), rtol=1e-4, atol=1e-4)
+
+
+ONE, TWO = torch.tensor(1.0), torch.tensor([1.0, 2.0])
+FAMILIES = {
+    "normal": lambda s: dist.Normal(0.0, s),
+    "beta": lambda s: dist.Beta(s, 2.0),
+    "dirichlet": lambda s: dist.Dirichlet(TWO * s),
+    "lkj": lambda s: dist.LKJCholesky(3, s),
+    "correlations": lambda s: dist.LKJ(3, s),
+    "gamma": lambda s: dist.Gamma(TWO, s),
+    "student": lambda s: dist.StudentT(3.0, 0.0, s),
+    "mvn": lambda s: dist.MultivariateNormal(TWO, s * torch.eye(2) + 0.5),
+    "cauchy": lambda s: dist.HalfCauchy(s),
+    "laplace": lambda s: dist.Laplace(s, 1.0),
+    "geometric": lambda s: dist.Geometric(s / 3),
+    "multinomial": lambda s: dist.Multinomial(5, TWO + s),
+    "negative binomial": lambda s: dist.NegativeBinomial(5.0, s / 3),
+    "binomial": lambda s: dist.Binomial(50, s / 3),
+    "categorical": lambda s: dist.Categorical(TWO + s),
+    "gaussian mixture": lambda s: GaussianMixture(TWO * s, TWO, 0.1),
+    "empirical mixture": lambda s: EmpiricalMixture(TWO * s, TWO[:, None] + TWO),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("random_parameter", [False, True])
+def test_families_are_vectorised_with_the_right_law(family, random_parameter):
+    def model():
+        scale = pyro.sample("s", dist.Uniform(0.5, 2.0)) if random_parameter else ONE
+        return pyro.sample("z", FAMILIES[family](scale))
+
+    sims = simulate(model, num_samples=3000)
+    assert sims.vectorized, sims.reason
+    assert same_law(sims["z"], one_at_a_time(model))
+
+
+GENERATOR = np.random.default_rng(0)
+
+
+def filled_in_place():
+    noise = torch.empty(2)
+    noise[0].normal_()
+    noise[1:].uniform_()
+    return noise
+
+
+def series():
+    path = torch.zeros(4)
+    for t in range(1, 4):
+        path[t] = path[t - 1] + torch.randn(())
+    return path
+
+
+def forgiving():
+    try:
+        return torch.tensor(torch.randn(()).item())
+    except RuntimeError:
+        return torch.tensor(0.0)
+
+
+def branching():
+    z = pyro.sample("z", dist.Normal(0.0, 1.0))
+    return pyro.sample("high", dist.Normal(5.0, 1.0)) if z > 1 else z
+
+
+@pytest.mark.parametrize(
+    ("model", "vectorized"),
+    [
+        (lambda: torch.randn(2) + torch.rand(1), True),
+        (lambda: nn.Dropout()(torch.ones(9)), True),
+        (lambda: torch.randperm(4), True),
+        (filled_in_place, True),
+        (series, True),
+        (lambda: torch.zeros(2).normal_(), True),
+        (lambda: torch.randn(()) + 3 * np.random.randn(), False),
+        (lambda: torch.randn(()) + 3 * random.random(), False),
+        (lambda: torch.randn(()) + 3 * np.random.default_rng().normal(), False),
+        (lambda: torch.randn(()) + 99 * float(GENERATOR.random() < 0.02), False),
+        (lambda: np.random.randn(2), False),
+        (forgiving, False),
+        (branching, False),
+    ],
+)
+def test_bare_randomness_and_control_flow(model, vectorized):
+    sims = simulate(model, num_samples=1500)
+    assert sims.vectorized == vectorized, sims.reason
+    assert same_law(sims["_RETURN"], one_at_a_time(model))
+
+
+def test_sites_of_one_branch_are_left_out():
+    with pytest.raises(KeyError, match="every run"):
+        simulate(branching, num_samples=200)["high"]
+
+
+def test_invalid_parameters_give_their_own_error():
+    with pytest.raises(ValueError, match="scale"):
+        simulate(
+            lambda: pyro.sample("y", dist.Normal(0.0, 2.5 + torch.randn(()))), num_samples=5000
+        )
+
+
+def regression(x, y=None):
+    w = pyro.sample("w", dist.Normal(0.0, 1.0))
+    with pyro.plate("rows", len(x), subsample_size=min(len(x), 3)) as rows:
+        pyro.sample("y", dist.Normal(w * x[rows], 0.01), obs=None if y is None else y[rows])
+
+
+@pytest.mark.parametrize("convert", [torch.tensor, np.array, list, pd.Series])
+def test_subsampled_plates_line_up_whatever_holds_the_data(convert):
+    x = [float(i) for i in range(10)]
+    sims = simulate(regression, convert(x), convert(x), num_samples=50, seed=0)
+    assert_close(sims["y"], sims["w"][:, None] * torch.tensor(x), rtol=0, atol=0.06)
+
+
+def test_a_plate_that_scales_a_minibatch_is_kept():
+    def model(x):
+        with pyro.plate("rows", 1000, subsample_size=len(x)):
+            pyro.sample("y", dist.Normal(x, 1.0))
+
+    assert simulate(model, torch.zeros(7), num_samples=3)["y"].shape == (3, 7)
+
+
+def test_observations_are_drawn_afresh_in_their_shape():
+    def model(y=None):
+        pyro.sample("y", dist.Normal(pyro.sample("mu", dist.Normal(0.0, 1.0)), 1.0), obs=y)
+
+    data = torch.full((7,), 50.0)
+    for sims in (simulate(model, data), simulate(pyro.condition(model, {"y": data}))):
+        assert sims["y"].shape == (1000, 7)
+        assert_close(sims["y"].T.cov(), torch.eye(7) + 1, rtol=0, atol=0.3)
+    assert simulate(pyro.condition(model, {"mu": torch.tensor(9.0)}), data)[
+        "y"
+    ].mean() == pytest.approx(9, abs=0.1)
+
+
+def test_masked_observations():
+    def model(y):
+        with pyro.plate("rows", 3):
+            pyro.sample("y", dist.Normal(0.0, 1.0), obs=y, obs_mask=y > 0)
+
+    assert_close(
+        simulate(model, torch.tensor([9.0, -1.0, 9.0]))["y"].std(0), torch.ones(3), rtol=0.1, atol=0
+    )
+
+
+@pytest.mark.parametrize(
+    "weigh",
+    [
+        lambda z: pyro.factor("tilt", z),
+        lambda z: pyro.factor("tilt", torch.tensor(z.item())),
+        lambda z: pyro.sample("tilt", dist.Normal(0.0, 1.0), obs=z),
+        lambda z: pyro.sample("tilt", dist.Normal(0.0, 1.0).mask(False)),
+        lambda z: pyro.sample("tilt", dist.ImproperUniform(dist.constraints.positive, (), ())),
+    ],
+)
+def test_factors_and_improper_priors_are_refused_under_the_prior(weigh):
+    def model():
+        weigh(pyro.sample("z", dist.Normal(0.0, 1.0)))
+
+    with pytest.raises(ValueError, match="'tilt'"):
+        simulate(model)
+    assert (
+        simulate(model, posterior_samples={"z": torch.ones(5), "tilt": torch.ones(5)})["z"]
+        .eq(1)
+        .all()
+    )
+
+
+@pytest.mark.parametrize(
+    "lag", [lambda y, t: y[t - 1], lambda y, t: y[t - 1].item(), lambda y, t: y[:t].mean()]
+)
+def test_reading_observations_outside_obs_is_refused(lag):
+    def model(y):
+        for t in range(1, 4):
+            pyro.sample(f"y_{t}", dist.Normal(0.9 * lag(y, t), 1.0), obs=y[t])
+
+    with pytest.raises(ValueError, match="outside obs="):
+        simulate(model, torch.randn(4))
+
+
+def test_innocent_uses_of_the_data_are_accepted():
+    def model(data):
+        x, y = data[:, 0], data[:, 1]
+        level = pyro.sample("level", dist.Normal(y.mean(), 1.0))
+        kept = ~y.isnan()
+        previous = pyro.sample(
+            "first", dist.Normal(level + x[kept], torch.ones_like(y)[kept]), obs=y[kept]
+        )
+        pyro.sample("second", dist.Normal(previous, 0.1), obs=data[:, 2])
+
+    sims = simulate(model, torch.randn(5, 3))
+    assert (sims["second"] - sims["first"]).std() == pytest.approx(0.1, rel=0.1)
+
+
+def effects(x, y=None):
+    w = pyro.sample("w", dist.Normal(0.0, 1.0))
+    with pyro.plate("rows", len(x)):
+        z = pyro.sample("z", dist.Normal(w, 1.0))
+        pyro.sample("y", dist.Normal(x + z, 0.1), obs=y)
+
+
+def by_hand(x, y=None):
+    with pyro.plate("rows", len(x)):
+        pyro.sample("z", dist.Normal(pyro.param("z_loc", lambda: torch.zeros(len(x))), 0.1))
+    pyro.sample("w", dist.Normal(pyro.param("w_loc", torch.tensor(0.0)), 0.3))
+
+
+@pytest.mark.filterwarnings("ignore:.*training rows")
+@pytest.mark.parametrize("make", [AutoNormal, AutoDiagonalNormal, lambda _: by_hand])
+def test_latents_of_training_rows_are_replayed_only_there(make):
+    x, y, guide = torch.zeros(6), torch.tensor([4.0, -2] * 3), make(effects)
+    svi = SVI(effects, guide, pyro.optim.Adam({"lr": 0.1}), Trace_ELBO())
+    for _ in range(150):
+        svi.step(x, y)
+    for new in (torch.ones(6), torch.ones(4)):
+        sims = simulate(effects, new, guide=guide)
+        assert sims.replayed == ("w",)
+        assert_close((sims["z"] - sims["w"][:, None]).mean(0), 0 * new, rtol=0, atol=0.15)
+    sims = simulate(effects, x, y, guide=guide, keep=["z"] if guide is by_hand else [])
+    assert_close(sims["z"].mean(0), y, rtol=0, atol=0.5)
+
+
+def test_stored_draws_of_row_latents_ask_which_rows_these_are():
+    samples = {"w": np.zeros((50, 1)), "z": np.full((50, 3), 9.0)}
+    with pytest.warns(UserWarning, match="keep="):
+        assert simulate(effects, torch.zeros(3), posterior_samples=samples)["z"].mean().abs() < 0.5
+    assert simulate(effects, torch.zeros(3), posterior_samples=samples, keep="z")["z"].eq(9).all()
+
+
+def test_an_amortized_guide_serves_new_rows():
+    def guide(x, y=None):
+        with pyro.plate("rows", len(x)):
+            pyro.sample("z", dist.Normal(3 * x, 0.01))
+
+    x = torch.arange(5.0)
+    assert_close(simulate(effects, x, guide=guide)["z"].mean(0), 3 * x, rtol=0, atol=0.01)
+
+
+def test_stored_draws_are_used_in_order_or_equally_often():
+    samples = {"w": torch.arange(10.0)}
+    assert_close(simulate(regression, torch.ones(2), posterior_samples=samples)["w"], samples["w"])
+    many = simulate(regression, torch.ones(2), posterior_samples=samples, num_samples=50)["w"]
+    assert many.long().bincount().tolist() == [5] * 10
+
+
+def test_pyro_modules_under_a_guide():
+    net = PyroModule[nn.Linear](3, 1)
+    net.weight = PyroSample(dist.Normal(0.0, 1.0).expand([1, 3]).to_event(2))
+    x, guide = torch.randn(3, 3), AutoNormal(net)
+    guide(x)
+    sims = simulate(net, x, guide=guide)
+    assert sims.vectorized
+    assert sims["weight"].std() == pytest.approx(0.1, rel=0.1)
+    assert_close(sims["_RETURN"], x @ sims["weight"].mT + net.bias)
+
+
+def test_likely_mistakes_are_named():
+    with pytest.raises(ValueError, match="clear_param_store"):
+        simulate(effects, torch.zeros(3), guide=by_hand)
+    with pytest.raises(ValueError, match="never run"):
+        simulate(effects, torch.zeros(3), guide=AutoNormal(effects))
+    with pytest.raises(ValueError, match="none of the model's latents"):
+        simulate(effects, torch.zeros(3), posterior_samples={"typo": torch.ones(3)})
+    with pytest.warns(UserWarning, match="eval mode"):
+        simulate(nn.Dropout().eval(), torch.ones(3))
+    with pytest.raises(ValueError, match="num_samples"):
+        simulate(effects, torch.zeros(3), num_samples=0)
+
+
+@pytest.mark.parametrize("vectorize", [True, False])
+def test_a_seed_repeats_and_nothing_global_changes(vectorize):
+    norm = nn.Sequential(nn.BatchNorm1d(2), nn.Dropout())
+
+    def model():
+        return pyro.param("p", torch.ones(())) * torch.randn(()) + (
+            0 if vectorize else np.random.rand()
+        )
+
+    def state():
+        return (
+            torch.get_rng_state().tolist(),
+            np.random.get_state()[1].tolist(),
+            random.getstate(),
+            list(pyro.get_param_store()),
+        )
+
+    x = torch.randn(5, 2)
+    before = state()
+    first, again, other = (simulate(model, num_samples=70, seed=s)["_RETURN"] for s in (1, 1, 2))
+    simulate(norm, x, num_samples=3, seed=0)
+    assert state() == before
+    assert norm[0].num_batches_tracked == 0
+    assert torch.equal(first, again)
+    assert len(torch.cat([first, other]).unique()) == 140
+
+
+def test_chunks_are_independent():
+    draws = simulate(lambda: torch.randn(300_000)[:3].double(), num_samples=50)["_RETURN"]
+    assert len(draws.unique()) == 150
