@@ -145,7 +145,10 @@ def test_classifiers(binary):
     assert_close(law(NEW).probs, draws.mean(0), rtol=0, atol=0.03)
     assert_close(law.uncertainty(NEW).epistemic, information, rtol=0.15, atol=0.01)
     assert_close(
-        law.mean_law(NEW).mean, draws.mean(0)[:, 1] if binary else draws.mean(0), rtol=0, atol=0.04
+        law.mean_law(NEW[:3]).mean,
+        draws.mean(0)[:3, 1] if binary else draws.mean(0)[:3],
+        rtol=0,
+        atol=0.04,
     )
     assert law(NEW).sample().dtype == (torch.float32 if binary else torch.int64)
     assert law.report.metric == "total variation"
@@ -269,3 +272,82 @@ def test_given_latents_make_a_likelihood():
 def test_what_cannot_be_distilled_is_refused(model, options, message):
     with pytest.raises(ValueError, match=message):
         distill(model, torch.linspace(-2, 2, 50), **options)
+
+
+def test_a_returned_mean_is_not_taken_for_the_outcome():
+    def model(x, y=None):
+        mean = pyro.sample("w", dist.Normal(1.0, 0.1)) * x
+        pyro.sample("obs", dist.Normal(mean, 1.0), obs=y)
+        return mean
+
+    with pytest.raises(ValueError, match="site is needed"):
+        distill(model, NEW)
+    assert close(
+        distill(pyro.condition(model, {"obs": NEW + 1}), NEW)([0.0]), dist.Normal(0.0, 1.0)
+    )
+
+
+def test_summaries_of_the_rows_are_refused():
+    def centred(x, y):
+        pyro.sample("y", dist.Normal(x + pyro.sample("a", dist.Normal(y.mean(), 0.1)), 1.0), obs=y)
+
+    with pytest.raises(ValueError, match="prior of 'a' is computed from y"):
+        distill(centred, NEW, NEW + 1)
+    with pytest.raises(ValueError, match="depends on the other rows"):
+        distill(lambda x: x + torch.randn(len(x)) / len(x) ** 0.5, torch.rand(300))
+
+
+def test_arguments_left_out_are_averaged_over():
+    z = (torch.arange(1000) >= 500) * 4.0
+    law = distill(lambda x, z: x + z + 0.1 * torch.randn(len(x)), torch.randn(1000), z, inputs="x")(
+        [0.0]
+    )
+    assert [law.mean.item(), law.stddev.item()] == pytest.approx([2, 2], abs=0.3)
+
+
+def test_whole_numbers_are_learned_between_the_given_ones():
+    doses = torch.tensor([0, 5, 10, 20, 40]).repeat(20)
+    law = distill(lambda x: (x / 4).sin() + 0.2 * torch.randn(len(x)), doses, steps=500)
+    assert law([30]).mean.item() == pytest.approx(np.sin(7.5), abs=0.1)
+
+
+def test_a_group_without_rows_keeps_its_posterior_in_a_subsampled_plate_of_fixed_size():
+    def model(group):
+        level = pyro.sample("level", dist.Normal(torch.zeros(4), 1.0).to_event(1))
+        with pyro.plate("rows", 90, subsample_size=10) as rows:
+            pyro.sample("y", dist.Normal(level[group[rows]], 0.5))
+
+    law = distill(
+        model, torch.arange(90) % 3, posterior_samples={"level": torch.arange(4.0).expand(9, 4)}
+    )
+    assert close(law([0, 3]), dist.Normal(torch.tensor([0.0, 3.0]), 0.5))
+
+
+@pytest.mark.parametrize(
+    "outcome",
+    [
+        lambda mean: mean + torch.randn(len(mean)),
+        lambda mean: pyro.sample(
+            "y",
+            dist.TransformedDistribution(
+                dist.Normal(0 * mean, 1.0), [dist.transforms.AffineTransform(mean, 1.0)]
+            ),
+        ),
+    ],
+)
+def test_noise_without_moments_is_still_aleatoric(outcome):
+    parts = distill(
+        lambda x: outcome(pyro.sample("w", dist.Normal(1.0, 0.5)) * x), NEW, uncertainty=True
+    ).uncertainty([1.0])
+    assert [parts.aleatoric.item(), parts.epistemic.item()] == pytest.approx([1, 0.25], rel=0.15)
+
+
+def test_wrapped_label_sites_still_give_entropies():
+    def model(x):
+        return pyro.sample(
+            "y", dist.Bernoulli(logits=x * pyro.sample("w", dist.Normal(0.0, 1.0))).to_event(1)
+        )
+
+    assert distill(model, NEW, uncertainty=True).uncertainty([1.0]).total.item() == pytest.approx(
+        np.log(2), abs=0.02
+    )

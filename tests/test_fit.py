@@ -280,3 +280,10 @@ def test_a_seed_repeats_and_leaves_the_random_state(capsys):
     assert torch.equal(first, again)
     assert not torch.equal(first, other)
     assert "%" in capsys.readouterr().err
+
+
+def test_numeric_categories_stay_themselves_and_dates_are_numbers():
+    frame = pd.DataFrame({"when": pd.date_range("2020", periods=60, tz="Europe/Paris"), "a": 1.0})
+    law = urcd.fit(frame, pd.Series([5] * 30 + [10] * 30, dtype="category"), steps=100)
+    assert law(frame).icdf(0.5)[[0, -1]].tolist() == law.classes == [5, 10]
+    assert_close(law(frame.iloc[3]).probs, law(frame).probs[3])

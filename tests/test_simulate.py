@@ -344,3 +344,45 @@ def test_a_seed_repeats_and_nothing_global_changes(vectorize):
 def test_chunks_are_independent():
     draws = simulate(lambda: torch.randn(300_000)[:3].double(), num_samples=50)["_RETURN"]
     assert len(draws.unique()) == 150
+
+
+def test_forecasts_continue_the_training_rows():
+    def walk(times):
+        with pyro.plate("times", len(times)):
+            return pyro.sample("drift", dist.Normal(0.0, 1.0)).cumsum(0)
+
+    samples = {"drift": torch.ones(2000, 20)}
+    with pytest.warns(UserWarning, match="begin with"):
+        simulate(walk, torch.arange(24.0), posterior_samples=samples)
+    end = simulate(walk, torch.arange(24.0), posterior_samples=samples, keep="drift")["_RETURN"][
+        :, -1
+    ]
+    assert [end.mean().item(), end.std().item()] == pytest.approx([20, 2], abs=0.15)
+
+
+def test_forecasts_continue_the_data():
+    def model(y):
+        a = pyro.sample("a", dist.Normal(0.0, 1.0))
+        pyro.sample(
+            "next", dist.Normal(a * pyro.sample("last", dist.Normal(0.0, 1.0), obs=y), 0.01)
+        )
+
+    options = {"posterior_samples": {"a": torch.full((50,), 0.5)}}
+    with pytest.warns(UserWarning, match="forecast"):
+        simulate(model, torch.tensor(8.0), **options)
+    assert simulate(model, torch.tensor(8.0), keep="last", **options)[
+        "next"
+    ].mean() == pytest.approx(4, abs=0.01)
+
+
+def test_a_shared_latent_that_the_posterior_lacks_is_named():
+    with pytest.warns(UserWarning, match=r"lacks \['w'\]"):
+        simulate(effects, torch.zeros(3), posterior_samples={"z": torch.ones(5, 3)}, keep="z")
+
+
+def test_a_float64_model_gets_float64_data():
+    def model(x):
+        return x @ pyro.sample("w", dist.Normal(torch.zeros(2).double(), 1.0).to_event(1))
+
+    sims = simulate(model, np.ones((3, 2)), posterior_samples={"w": np.full((4, 2), 0.1)})
+    assert sims["_RETURN"].eq(0.2).all()

@@ -74,3 +74,13 @@ def test_gradients(event):
 def test_bad_input(p, options, message):
     with pytest.raises(ValueError, match=message):
         wasserstein(p, [1.0], **options)
+
+
+def test_finite_laws_are_exact_and_far_tails_count():
+    assert wasserstein(dist.Bernoulli(0.5), dist.Bernoulli(0.2)).item() == pytest.approx(0.3)
+    points = torch.randn(30)
+    assert wasserstein(dist.Empirical(points, torch.zeros(30)), points) < 1e-6
+    rare = GaussianMixture(torch.tensor([1, 1e-4]).log(), torch.tensor([0, 1e4]), 1.0)
+    assert wasserstein(rare, dist.Normal(0.0, 1.0)).item() == pytest.approx(1, rel=0.2)
+    with pytest.warns(UserWarning, match="floor"):
+        wasserstein(dist.Dirichlet(torch.ones(3)), torch.eye(3), num_samples=50)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch import distributions as td
 from torch.distributions import Distribution, biject_to, constraints
 
-from .tensors import broadcast_shapes, row_numbers, take
+from .tensors import broadcast_shapes, row_numbers, take, under_transform
 
 # Families that are rebuilt from these parameters, so that only the picked component is drawn.
 _PARAMETERS = {
@@ -55,6 +55,8 @@ def draw(components: Distribution, index: Tensor) -> Tensor:
             picked[name] = take(value, index, value.dim() - len(components.batch_shape))
         family: Any = type(base)
         return family(**picked, validate_args=False).sample()
+    if under_transform():
+        return draw_chosen(components, index, differentiable=False)
     # Any other family: draw all components as often as the busiest one is picked.
     *batch, size = components.batch_shape
     slots = (row_numbers(batch, index.device) * size + index).flatten()
@@ -64,6 +66,14 @@ def draw(components: Distribution, index: Tensor) -> Tensor:
     draws = components.sample((int(turn.max()) + 1 if len(turn) else 1,))
     draws = draws.reshape(len(draws), -1, *components.event_shape)
     return draws[turn, slots].reshape(index.shape + components.event_shape)
+
+
+def draw_chosen(components: Distribution, index: Tensor, differentiable: bool = True) -> Tensor:
+    """The same by drawing from every component, which `vmap` and autograd can follow."""
+    each, axis = components.expand(index.shape + components.batch_shape[-1:]), index.dim()
+    draws = each.rsample() if differentiable else each.sample()
+    index = index.reshape(index.shape + (1,) * (draws.dim() - axis))
+    return draws.take_along_dim(index, axis).squeeze(axis)
 
 
 def _elementwise(support: Any) -> Any:

@@ -1,13 +1,13 @@
 """Mixtures of empirical measures, bare or smoothed."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import pyro.distributions as dist
 import torch
 from pyro.distributions.score_parts import ScoreParts
 from torch import Tensor
-from torch.distributions import constraints
+from torch.distributions import biject_to, constraints, transform_to
 from torch.nn.utils.rnn import pad_sequence
 
 from . import atoms as exact
@@ -18,6 +18,7 @@ from .tensors import (
     as_floats,
     broadcast_shapes,
     compact,
+    needs_gradient,
     row_numbers,
     safe_log,
     safe_logsumexp,
@@ -38,6 +39,15 @@ class _OnAtoms(constraints.Constraint):
 
     def __repr__(self) -> str:
         return "OnAtoms(no density; give EmpiricalMixture a bandwidth to smooth it)"
+
+
+@biject_to.register(_OnAtoms)
+@transform_to.register(_OnAtoms)
+def _no_bijection(constraint: _OnAtoms) -> NoReturn:
+    raise ValueError(
+        "bare atoms have no density for continuous inference. Smooth them with bandwidth=, "
+        "or enumerate the site"
+    )
 
 
 class EmpiricalMixture(SoftmaxMixture):
@@ -89,7 +99,7 @@ class EmpiricalMixture(SoftmaxMixture):
             weights = weights.to(self.logits)
             self.weights = compact(weights / weights.abs().sum(-1, keepdim=True), 2)
             shape = broadcast_shapes(shape, weights.shape)
-        self.bandwidth, self.discrete = None, discrete
+        self.bandwidth, self.discrete, self.has_rsample = None, discrete, bandwidth is not None
         if bandwidth is not None:
             self.bandwidth = as_floats(floats, bandwidth)[1].to(floats)
             if (
@@ -185,6 +195,15 @@ class EmpiricalMixture(SoftmaxMixture):
         if self.bandwidth is None:
             return points
         return torch.addcmul(points, drawn(self.bandwidth), torch.randn_like(points))
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        """Draws with unbiased first derivatives, for smoothed atoms."""
+        if self.bandwidth is None:
+            raise NotImplementedError("bare atoms have no rsample; smooth them with bandwidth=")
+        draws = self.sample(sample_shape)
+        if needs_gradient(self.logits, self.atoms, self.weights, self.bandwidth):
+            return self.as_gaussians().reparameterize(draws)
+        return draws
 
     def _validate_sample(self, value: Tensor) -> None:
         if (

@@ -11,9 +11,18 @@ from torch.distributions import Distribution, constraints
 
 from . import kernels
 from .components import mixture_batch_shape
+from .implicit import reparameterize
 from .mixture import SoftmaxMixture
 from .quantiles import gaussian_quantile
-from .tensors import PIECE, as_floats, broadcast_shapes, compact, take, under_transform
+from .tensors import (
+    PIECE,
+    as_floats,
+    broadcast_shapes,
+    compact,
+    needs_gradient,
+    take,
+    under_transform,
+)
 
 
 class GaussianMixture(SoftmaxMixture):
@@ -93,7 +102,7 @@ class GaussianMixture(SoftmaxMixture):
     def support(self) -> Any:
         return constraints.real_vector if self.event_shape else constraints.real
 
-    has_enumerate_support = False
+    has_enumerate_support, has_rsample = False, True
 
     @property
     def scale(self) -> Tensor:
@@ -128,6 +137,55 @@ class GaussianMixture(SoftmaxMixture):
         for column, factor in zip(self.scale_tril.unbind(-1), noise.unbind(-1), strict=True):
             loc = torch.addcmul(loc, take(column, index, 1), factor.unsqueeze(-1))
         return loc
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        """Draws with unbiased first derivatives to the weights, means and covariances."""
+        return self.reparameterize(self.sample(sample_shape))
+
+    def reparameterize(self, draws: Tensor) -> Tensor:
+        """Attach the gradient of `rsample` to draws from this mixture."""
+        if not needs_gradient(self.logits, self.loc, self._spread):
+            return draws
+        if self._form != "scale":
+            return reparameterize(draws, self.logits, self.loc, self.whitening, True)
+        if self.event_shape:
+            return reparameterize(draws, self.logits, self.loc, self._spread, False)
+        loc, scale = self.loc.unsqueeze(-1), self._spread.unsqueeze(-1)
+        return reparameterize(draws.unsqueeze(-1), self.logits, loc, scale, False).squeeze(-1)
+
+    def condition(self, index: int | Sequence[int], value: Tensor) -> "GaussianMixture":
+        """The exact law of the other coordinates, in order, given that `Y[index] = value`.
+
+        `value` is `(...)` for one index and `(..., len(index))` for several; its batch shape
+        broadcasts with the mixture's. The result has a vector event, even of length one.
+        """
+        chosen, value = self._coordinates(index), self._as_value(value).to(self.loc)
+        known, value = (
+            ([chosen], value.unsqueeze(-1)) if isinstance(chosen, int) else (chosen, value)
+        )
+        rest, size = [i for i in range(self.event_shape[0]) if i not in known], len(known)
+        if not rest:
+            raise ValueError("index must leave at least one coordinate free")
+        if value.shape[-1:] != (size,) or not value.isfinite().all():
+            raise ValueError(
+                f"value must hold {size} finite coordinates, got shape {tuple(value.shape)}"
+            )
+        offsets, loc = value.unsqueeze(-2) - self.loc[..., known], self.loc[..., rest]
+        spread: dict[str, Any]
+        if self._form == "scale":
+            scales, spread = self._spread[..., known], {"scale": self._spread[..., rest]}
+            z = offsets / scales
+        else:
+            factor = triangular_factor(self.scale_tril[..., known + rest, :])
+            scales, spread = (
+                factor.diagonal(dim1=-2, dim2=-1)[..., :size],
+                {"scale_tril": factor[..., size:, size:]},
+            )
+            z = kernels.whiten(offsets, invert_lower(factor[..., :size, :size]))
+            loc = loc + torch.einsum("...ij,...j->...i", factor[..., size:, :size], z)
+        logits = self.logits - (0.5 * z * z + scales.log()).sum(-1)
+        law = GaussianMixture(logits, loc, event_dim=1, validate_args=self._validate_args, **spread)
+        return law.expand(broadcast_shapes(law.batch_shape, self.batch_shape))
 
     def _validate_sample(self, value: Tensor) -> None:
         if value.shape != self.shape() or under_transform() or math.isnan(value.detach().sum()):
@@ -166,7 +224,7 @@ class GaussianMixture(SoftmaxMixture):
         q = q.to(self.loc.dtype)
         with torch.no_grad():
             root = gaussian_quantile(self._weights, self.loc, self._spread, q)
-        if any(t.requires_grad for t in (q, self.logits, self.loc, self._spread)):
+        if needs_gradient(q, self.logits, self.loc, self._spread):
             return self._with_quantile_gradient(root, q)
         return root
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from .tensors import broadcast_shapes, under_transform
 
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+_PLAIN_TYPES = {Tensor, torch.nn.Parameter}
 LOG2_E = 1 / math.log(2)  # torch's exp2 is three times as fast as its exp
 _NEGLIGIBLE = -60.0  # arithmetic is slow where its result is denormal
 
@@ -135,7 +136,8 @@ def diagonal_log_prob(
     value: Tensor, logits: Tensor, loc: Tensor, scale: Tensor, event_dim: int
 ) -> Tensor:
     """Log-density for scalar or diagonal components; `loc` has its full event shape."""
-    if under_transform():
+    # Pyro tracks dependencies with a tensor subclass, which custom functions would cut off.
+    if under_transform() or not {type(value), type(logits), type(loc), type(scale)} <= _PLAIN_TYPES:
         return _plain(value, logits, loc, scale, event_dim)
     if scale.shape != loc.shape:
         loc, scale = torch.broadcast_tensors(loc, scale)

@@ -118,3 +118,7 @@ def weighted_sum(weights: Tensor, values: Tensor, event_dim: int) -> Tensor:
 def under_transform() -> bool:
     """Whether `torch.vmap` or a relative is running, so that code cannot branch on values."""
     return torch._C._are_functorch_transforms_active()
+
+
+def needs_gradient(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)

@@ -44,6 +44,9 @@ class TransformedMixture(dist.TransformedDistribution):
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return self._push(self.base_dist.sample(sample_shape))
 
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self._push(self.base_dist.rsample(sample_shape))
+
     def log_prob(self, value: Tensor) -> Tensor:
         value = as_floats(self.base_dist.loc, value)[1]
         if not value.numel():

@@ -1,10 +1,23 @@
 """Users' data as tensors, with errors that name the argument and the row."""
 
+import datetime
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+
+def _seconds(value: Any) -> Any:
+    """Dates and durations count seconds; a date without a time zone is read as UTC."""
+    if isinstance(value, datetime.datetime):
+        return (value if value.tzinfo else value.replace(tzinfo=datetime.UTC)).timestamp()
+    if isinstance(value, datetime.date):
+        return _seconds(datetime.datetime.combine(value, datetime.time()))
+    return value.total_seconds() if isinstance(value, datetime.timedelta) else value
+
+
+_SECONDS = np.vectorize(_seconds, otypes=[object])
 
 
 def as_array(name: str, value: Any) -> np.ndarray:
@@ -29,7 +42,7 @@ def as_numbers(name: str, value: Any) -> Tensor:
             origin = array.dtype.type(0, "s")
             array = (array - origin) / np.timedelta64(1, "s")
         elif array.dtype.kind == "O":
-            array = np.where(is_missing(array), np.nan, array)
+            array = _SECONDS(np.where(is_missing(array), np.nan, array))
     if getattr(array.dtype, "kind", "") == "c" or getattr(array.dtype, "is_complex", False):
         raise ValueError(f"{name} must hold real numbers, not complex ones")
     if isinstance(array, Tensor):

@@ -87,7 +87,7 @@ class Support:
         return inside & ((values.sum(-1) - 1).abs() < 1e-4) if self.simplex else inside
 
     def bijection(self, reach: Tensor) -> Transform | None:
-        """A map from the reals onto the support, or onto all that rounds to it, if one is needed."""
+        """A map from the reals onto the support, or onto all that rounds to it, if needed."""
         if self.simplex:
             return ToSimplex()
         if not self.discrete and all(map(math.isinf, self.low + self.high)):

@@ -15,7 +15,7 @@ from .runner import Values
 from .sites import Inspector
 from .task import Task
 
-Reader = Callable[[Values, Call], Values]
+Reader = Callable[[Call, Values], Values]
 OF = " of site "  # joins a quantity to the site that it is laid out like
 OUTCOME = f"outcome{OF}"
 
@@ -24,7 +24,7 @@ class Blocks:
     """Runs a task's model at given inputs.
 
     Args:
-        read: One run: from stored latents and a call to the sites that are wanted.
+        read: One run: from a call and stored latents to the sites that are wanted.
 
     Attributes:
         size: The rows of a block whose draws are kept.
@@ -45,7 +45,7 @@ class Blocks:
         else:
             self._choose_padding(program, program.rows.layout.size)
             call = self.call({})
-        self.runner = program.runner(lambda stored: read(stored, call), vectorize)
+        self.runner = program.runner(functools.partial(read, call), vectorize)
         if (
             not self.runner.vectorized
             and program.rows
@@ -115,7 +115,7 @@ class Blocks:
             )
             self.count += 1
             stored = self.program.posterior.schedule(num_draws, self.program.replayed)
-            run = functools.partial(self.read, call=call)
+            run = functools.partial(self.read, call)
             draws = self.runner.map(run, num_draws, [self.seed, self.count], stored)
             if missing := [
                 name for name in self.program.targets + self.task.given if name not in draws
@@ -136,6 +136,24 @@ class Blocks:
             **whole,
         }
 
+    def _at_given_rows(self, probes: int, num_draws: int) -> tuple[Tensor, Tensor] | None:
+        """Draws for the first rows: in a block, and among all the rows unless that is costly."""
+        program, task = self.program, self.task
+        assert program.rows is not None
+        probes = min(probes, program.rows.layout.size)
+        if program.rows.layout.size > 10_000 or not self.runner.vectorized:
+            return None
+        own = {name: program.call.values[name][:probes] for name in task.inputs + task.hidden}
+
+        def run(stored: Values) -> Values:
+            values = self.read(program.call, stored)
+            return {n: task.by_row(n, values[n][None], probes)[:, 0] for n in program.targets}
+
+        stored = program.posterior.schedule(num_draws, program.replayed)
+        draws = program.runner(run).map(run, num_draws, [self.seed, 0], stored)
+        whole = task.join([draws[name].movedim(0, 1) for name in program.targets])
+        return self.draw(own, probes, num_draws)[OUTCOME].double(), whole.double()
+
     def require_separate_rows(self, inputs: Mapping[str, Tensor], num_draws: int) -> None:
         """Refuse a model in which a row's law depends on the other rows, or on its position."""
         if self.size < 2 or not inputs:
@@ -152,13 +170,18 @@ class Blocks:
             ].double()
             for rows in (torch.cat([own, low]), torch.cat([high, own]))
         )
-        first, second = first[:probes].sort(1).values, second[-probes:].sort(1).values
-        both = torch.cat([first, second], 1)
-        noise = 8 * both.std(1) / num_draws**0.5 + 1e-4 * both.abs().mean(1)
-        if ((first - second).abs().mean(1) > noise).any():
+        whole = self._at_given_rows(probes, num_draws)
+        if _differ(first[:probes], second[-probes:]) or (whole is not None and _differ(*whole)):
             raise ValueError(
                 f"the law of {self.program.targets} in one row depends on the other rows, so it "
                 "is no "
                 "function of that row's inputs. Does the model standardise its inputs, use batch "
                 "statistics or sum along the rows?"
             )
+
+
+def _differ(first: Tensor, second: Tensor) -> bool:
+    """Whether any row's two samples are further apart in W1 than chance allows."""
+    both = torch.cat([first, second], 1)
+    noise = 8 * both.std(1) / first.shape[1] ** 0.5 + 1e-4 * both.abs().mean(1)
+    return bool(((first.sort(1).values - second.sort(1).values).abs().mean(1) > noise).any())

@@ -31,9 +31,7 @@ class Call:
     def bind(cls, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> "Call":
         if not callable(model):
             raise TypeError(f"model must be callable, got {type(model).__name__}")
-        names = _parameter_names(model)
-        names += [f"x{index or ''}" for index in range(len(names), len(args))]
-        given = dict(zip(names, args, strict=False))
+        given = dict(zip(parameter_names(model, len(args)), args, strict=False))
         if repeated := given.keys() & (kwargs or {}):
             raise TypeError(f"model_kwargs repeats the positional arguments {sorted(repeated)}")
         given |= kwargs or {}
@@ -55,20 +53,27 @@ class Call:
     def tensors(self) -> dict[str, Tensor]:
         return {n: v for n, v in self.values.items() if isinstance(v, Tensor) and v.dim()}
 
+    def widened(self) -> "Call":
+        """The call with converted arrays in float64."""
+        return self.with_values({n: as_numbers(n, v) for n, v in self.originals.items()})
+
     def with_values(self, values: Mapping[str, Any]) -> "Call":
         return replace(self, values={**self.values, **values})
 
 
-def _parameter_names(model: Any) -> list[str]:
+def parameter_names(model: Any, count: int) -> list[str]:
+    """Names for at least `count` positional arguments; x, x1, … where the model gives none."""
     try:
         parameters = inspect.signature(
             model.forward if isinstance(model, nn.Module) else model
         ).parameters
     except ValueError:  # built-in functions have no signature
-        return []
-    return [
+        parameters = inspect.Signature().parameters
+    names = [
         n for n, p in parameters.items() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
     ]
+    spare = (f"x{index or ''}" for index in range(len(names), count))
+    return names + [f"{name}_" if name in parameters else name for name in spare]
 
 
 def _as_tensor(name: str, value: Any, lengths: set[int]) -> Tensor | None:

@@ -63,11 +63,12 @@ def distill(
             the law's inputs; it learns at and around those rows. The first may instead be a
             function `x(n)` that draws n rows of it, or a tuple of the first few arguments.
         site: The site to predict, or several for one joint vector in execution order. By
-            default the one observed site, or else the return value.
+            default the one observed site, or else the model's only output.
         guide: A trained guide that supplies latents. The others follow their prior.
         posterior_samples: Draws that supply latents, such as `MCMC.get_samples()`.
         given: Latent sites that the law takes as further inputs.
-        inputs: The arguments that the law takes, if not all those described above.
+        inputs: The arguments that the law takes, if not all those described above. It
+            averages over the others as they occur in the rows.
         categorical: Arguments or columns that are categories, beyond those used as indices.
         resample: Latents to redraw from their conditional prior, as for a new group.
         support: The outcome's constraint, in place of the site's own.
@@ -114,6 +115,7 @@ def distill(
                 targets=lambda sites: choose_targets(sites, as_names(site)),
                 inputs=as_names(inputs),
             )
+            program.refuse_unreadable_arguments()
             task = Task(program, as_names(inputs), as_names(given), as_names(categorical))
             moments = Moments(program, support is constraints.simplex) if uncertainty else None
             source = InputSource(task, function, num_held_out=64)
@@ -144,14 +146,15 @@ def distill(
         if moments is not None:
             fit_parts(law, task, moments, list(values.values()), draws, options)
         law.report = _report(law, *held_out)
+    program.warn()
     _warn_of_shared_latents(task)
     return law
 
 
-def _reader(task: Task, moments: Moments | None) -> Callable[[Values, Call], Values]:
+def _reader(task: Task, moments: Moments | None) -> Callable[[Call, Values], Values]:
     program, wanted = task.program, task.program.targets + task.given
 
-    def read(stored: Values, call: Call) -> Values:
+    def read(call: Call, stored: Values) -> Values:
         drawing = program.draw(stored, call)
         values = {name: drawing.values[name] for name in wanted if name in drawing.values}
         return values if moments is None else values | moments.read(drawing, call)
@@ -164,6 +167,10 @@ def _training_examples(blocks: Blocks, source: InputSource, budget: int) -> tupl
     if blocks.task.given:  # every draw of the given sites is a new input
         num_draws = max(budget // blocks.size // (500 if source.tables else 1), 1)
     num_rows = max(budget // num_draws, 1)
+    if blocks.task.hidden and source.function is None:
+        # A repeated row would be in both the training and the validation set, and be memorised.
+        num_rows = min(num_rows, len(source.pool))
+        num_draws = num_draws if blocks.task.given else min(budget // num_rows, 1000)
     try:
         values, draws = examples(blocks, source.draw(num_rows), num_rows, num_draws)
     except Exception:
@@ -204,7 +211,7 @@ def _reference(blocks: Blocks, inputs: Values, num_draws: int) -> tuple[Values, 
         stored = program.posterior.schedule(1, program.replayed)(slice(0, 1))
         first = program.draw({n: v[0] for n, v in stored.items()}, blocks.call(rows)).values
 
-        def conditional(stored: Values, call: Call, first: Values = first) -> Values:
+        def conditional(call: Call, stored: Values, first: Values = first) -> Values:
             values = program.draw(stored, call, {name: first[name] for name in held}).values
             return {name: values[name] for name in program.targets + task.given}
 
@@ -220,7 +227,8 @@ def _reference(blocks: Blocks, inputs: Values, num_draws: int) -> tuple[Values, 
 
 def _report(law: ConditionalMixture, values: Values, draws: Tensor) -> Report:
     with torch.no_grad():
-        return measure(law(**values), draws, isinstance(law.components, Labels))
+        arguments = {argument.name: values[argument.name] for argument in law.signature.arguments}
+        return measure(law(**arguments), draws, isinstance(law.components, Labels))
 
 
 def _warn_of_shared_latents(task: Task) -> None:

@@ -27,8 +27,10 @@ class InputSource:
     def __init__(
         self, task: Task, function: Callable[[int], Any] | None, num_held_out: int
     ) -> None:
-        self.task, self.function, self.varied = task, function, True
-        self.tables = {name: task.program.call.values[name] for name in task.inputs}
+        self.task, self.function = task, function
+        # Moving the inputs would cut their tie to the hidden arguments.
+        self.varied = not task.hidden
+        self.tables = {name: task.program.call.values[name] for name in task.inputs + task.hidden}
         for name, table in self.tables.items():
             require_finite(table, name)
         size = len(next(iter(self.tables.values()), ()))
@@ -63,8 +65,9 @@ class InputSource:
         rows = self.pool[torch.randperm(rounds * len(self.pool))[:size] % len(self.pool)]
         if not self.varied:
             return {name: table[rows] for name, table in self.tables.items()}
+        levels = {n: {c: self.task.levels(n, c) for c in self.task.groups[n]} for n in self.tables}
         return {
-            n: vary(t, self.pool.to(t.device), rows.to(t.device), self.task.groups[n])
+            n: vary(t, self.pool.to(t.device), rows.to(t.device), levels[n])
             for n, t in self.tables.items()
         }
 
@@ -88,6 +91,7 @@ def examples(
         raise ValueError(
             f"the model gave {failed} values of {blocks.program.targets} that are NaN or inf"
         )
+    inputs = {name: inputs[name] for name in blocks.task.inputs}
     if not blocks.task.given:
         return inputs, draws
     values: dict[str, Tensor] = {n: v.repeat_interleave(num_draws, 0) for n, v in inputs.items()}

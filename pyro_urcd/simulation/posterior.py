@@ -45,13 +45,13 @@ class Posterior:
 class StoredDraws(Posterior):
     """Draws such as `MCMC.get_samples()` gives."""
 
-    def __init__(self, samples: Mapping[str, Any]) -> None:
+    def __init__(self, samples: Mapping[str, Any], wide: bool) -> None:
         self.samples = {}
         for name, value in samples.items():
             title = f"posterior_samples[{name!r}]"
             tensor = as_numbers(title, value).detach()
             require_finite(tensor, title)
-            convert = tensor.is_floating_point() and not isinstance(value, Tensor)
+            convert = tensor.is_floating_point() and not isinstance(value, Tensor) and not wide
             self.samples[name] = narrow_columns(tensor) if convert else tensor
         sizes = {name: len(value) if value.dim() else 0 for name, value in self.samples.items()}
         if len(set(sizes.values())) != 1 or 0 in sizes.values():
@@ -159,9 +159,9 @@ class Guide(Posterior):
         )
 
 
-def posterior_from(guide: Any, posterior_samples: Any, call: Call) -> Posterior:
+def posterior_from(guide: Any, posterior_samples: Any, call: Call, wide: bool) -> Posterior:
     if guide is not None and posterior_samples is not None:
         raise ValueError("pass guide or posterior_samples, not both")
     if guide is not None:
         return Guide(guide, call)
-    return Posterior() if posterior_samples is None else StoredDraws(posterior_samples)
+    return Posterior() if posterior_samples is None else StoredDraws(posterior_samples, wide)

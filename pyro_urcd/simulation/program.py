@@ -1,6 +1,7 @@
 """A model, its arguments and a posterior, as one function that draws every site."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -66,22 +67,16 @@ class Program:
         inputs: Collection[str] = (),
     ) -> None:
         self.model, self.guide = model, guide
-        try:
-            self._inspect(call, posterior_samples)
-        except Exception as error:
-            if not call.originals:
-                raise
-            try:
-                self._inspect(dataclasses.replace(call, as_given=True), posterior_samples)
-            except Exception:
-                raise error from None
+        self._inspect_first_that_runs(call, posterior_samples)
         self.targets = targets(self.sites) if targets else []
         latents = [name for name, site in self.sites.items() if site.kind == "latent"]
-        for title, names in (("resample", resample), ("keep", keep)):
-            if unknown := [name for name in names if name not in latents]:
-                raise ValueError(
-                    f"{title} names {unknown}, but the model's latent sites are {latents}"
-                )
+        observed = [name for name, site in self.sites.items() if site.kind == "observed"]
+        for title, names, allowed in (
+            ("resample", resample, latents + observed),
+            ("keep", keep, latents + observed),
+        ):
+            if unknown := [name for name in names if name not in allowed]:
+                raise ValueError(f"{title} names {unknown}, but the model's sites are {allowed}")
         offered = [name for name in latents if name in self.posterior.example]
         if (guide is not None or posterior_samples is not None) and latents and not offered:
             raise ValueError(
@@ -102,17 +97,22 @@ class Program:
         self.held = {
             n for n in conditioned if n in read or (n in used and not self.sites[n].parents)
         } - set(self.targets)
+        self._history = {name for name in observed if name in keep}
+        self.held |= self._history
         self._data = {
-            n: s
-            for n, s in self.sites.items()
-            if s.kind == "observed" or n in conditioned - self.held
+            n: s for n, s in self.sites.items() if n in {*observed, *conditioned} - self.held
         }
+        continued = {p for n in latents if n not in offered for p in self.sites[n].parents}
+        self._forgotten = [
+            n for n in observed if offered and n in continued and n not in {*keep, *resample}
+        ]
         self.observed_arguments = [
             n for n, t in self.call.tensors.items() if self.observed_elements(t).any()
         ]
         self.rows: Rows | None = None
         self.doubtful: list[str] = []
         self._amortized = False
+        self._kept_axes: dict[str, int | None] = {}
         if self.replayed or self.targets:
             outcomes = (
                 self.targets
@@ -130,13 +130,41 @@ class Program:
                 self.observed_arguments,
             )
             self._release_row_latents(keep)
+        known = {*offered, *resample, *self.targets}
+        self._uncovered = [
+            n
+            for n in latents
+            if offered
+            and n in read
+            and n not in known
+            and not (self.rows and self.rows.owns(n))
+            and self._precedes_data(n)
+        ]
         self._refuse_wrong_laws()
 
-    def _inspect(self, call: Call, posterior_samples: Any) -> None:
-        self.call = call
-        self.posterior: Posterior = posterior_from(self.guide, posterior_samples, call)
-        self.inspector = Inspector(self.posterior.example).run(self.model, call)
-        self.sites = self.inspector.sites
+    def _precedes_data(self, name: str) -> bool:
+        """Whether data could have informed a latent; one that follows them is a forecast."""
+        order = list(self.sites)
+        return not self._data or order.index(name) < max(map(order.index, self._data))
+
+    def _inspect_first_that_runs(self, call: Call, posterior_samples: Any) -> None:
+        """Try NumPy data in the default dtype, then in float64, then as they were given."""
+        attempts = [(call, False)]
+        if call.originals or posterior_samples is not None:
+            attempts += [(call.widened(), True), (dataclasses.replace(call, as_given=True), False)]
+        errors = []
+        for self.call, wide in attempts:
+            try:
+                self.posterior: Posterior = posterior_from(
+                    self.guide, posterior_samples, self.call, wide
+                )
+                self.inspector = Inspector(self.posterior.example).run(self.model, self.call)
+            except Exception as error:
+                errors.append(error)
+            else:
+                self.sites = self.inspector.sites
+                return
+        raise errors[0]
 
     def observed_elements(self, tensor: Tensor) -> Tensor:
         """Which elements of a tensor the model observes."""
@@ -166,9 +194,61 @@ class Program:
             peeks = bool(self.targets) and bool(read & set(self.observed_arguments))
             if fits and read & set(self.rows.layout.aligned) and not peeks:
                 self._amortized = True
-            elif name not in keep and not (fits and same_rows):
+            elif name in keep:
+                self._kept_axes[name] = self.rows.axes.get(name)
+            elif not (fits and same_rows):
                 self.replayed.remove(name)
-                self.doubtful += [name] if fits and same_rows is None else []
+                # These may be the training rows; or, in a forecast, those and some more.
+                longer = self.sites[name].value.numel() > self.posterior.example[name].numel()
+                if not self.targets and (same_rows is None if fits else longer):
+                    self.doubtful.append(name)
+
+    def extend(self, name: str, value: Tensor, fn: Any) -> Tensor | None:
+        """A kept latent's values for the training rows, followed by prior draws for the rest."""
+        axis = self._kept_axes.get(name)
+        if axis is None or value.dim() != len(fn.shape()) or value.shape[axis] > fn.shape()[axis]:
+            return None
+        base = fn.base_dist if isinstance(fn, torch.distributions.Independent) else fn
+        if axis >= len(base.batch_shape):  # the new rows would depend on the old ones
+            return None
+        fresh = fn.sample()
+        return torch.cat(
+            [
+                value.to(fresh),
+                fresh.narrow(axis, value.shape[axis], fresh.shape[axis] - value.shape[axis]),
+            ],
+            axis,
+        )
+
+    def refuse_unreadable_arguments(self) -> None:
+        """Where a model reads NumPy or pandas itself, its observations cannot be traced."""
+        if self.call.as_given and self._data:
+            raise ValueError(
+                f"the model observes {list(self._data)} and runs only on NumPy or pandas "
+                "arguments, so inputs cannot be told from observations; let it take tensors"
+            )
+
+    def warn(self) -> None:
+        """Say where the posterior was not used although the user may expect it."""
+        if self.doubtful:
+            warnings.warn(
+                f"{self.doubtful} belong to the training rows, and were redrawn from their prior. "
+                "Pass them as keep= if these rows are, or begin with, the training rows; or as "
+                "resample= if they are new",
+                stacklevel=3,
+            )
+        if self._forgotten:
+            warnings.warn(
+                f"unobserved sites follow {self._forgotten}, whose data were drawn afresh. To "
+                "forecast from the data, pass those as keep=; otherwise as resample=",
+                stacklevel=3,
+            )
+        if self._uncovered:
+            warnings.warn(
+                f"the posterior lacks {self._uncovered}, which were drawn from their prior; pass "
+                "them as resample= if that is meant",
+                stacklevel=3,
+            )
 
     def _refuse_wrong_laws(self) -> None:
         settled = self.replayed | self.held
@@ -256,6 +336,8 @@ class Drawing(Messenger):
             free(msg)
         elif kind == "latent" and name in self.latents:
             msg["value"] = fitted_to(self.latents[name], msg["fn"])
+            if msg["value"] is None:
+                msg["value"] = program.extend(name, self.latents[name], msg["fn"])
             if msg["value"] is None:
                 raise ValueError(
                     f"the posterior gives {name!r} shape {tuple(self.latents[name].shape)}, but "

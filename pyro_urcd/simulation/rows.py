@@ -84,9 +84,7 @@ def find_rows(
     for layout in layouts:  # the number of rows is written into the model
         sized = {name: site for name, site in sites.items() if layout.size in site.value.shape}
         plates = {plate for name in outcomes if name in sized for plate in sized[name].plates}
-        if any(name in sized for name in outcomes) and not _runs(
-            model, layout.resize(call, layout.size + 1), known
-        ):
+        if any(name in sized for name in outcomes):
             axes = {
                 name: site.value.shape.index(layout.size)
                 for name, site in sized.items()
@@ -94,14 +92,6 @@ def find_rows(
             }
             return Rows(layout, axes, resizable=False)
     return None
-
-
-def _runs(model: Callable[..., Any], call: Call, known: Mapping[str, Tensor]) -> bool:
-    try:
-        Inspector(known).run(model, call, follow=False)
-    except Exception:
-        return False
-    return True
 
 
 def _stem(name: str) -> str:

@@ -1,5 +1,6 @@
 """Runs a stochastic function many times, in seeded chunks, by the fastest path that is right."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ Run = Callable[[Values], Values]
 
 _CHUNK_ELEMENTS = 2**21  # in a vectorised chunk's largest tensor
 _SEQUENTIAL_CHUNK = 32
+_NUMERICAL_ERRORS = (ArithmeticError, ValueError, RuntimeError)
 
 
 class _Largest(TorchFunctionMode):
@@ -41,13 +43,14 @@ class Runner:
     Attributes:
         vectorized: Whether draws run under vmap.
         reason: Why, or why not.
+        chunk_size: How many runs go together.
     """
 
     def __init__(
         self, run: Run, example: Values, code: Sequence[Any], vectorize: bool = True
     ) -> None:
         self.vectorized, self.reason = False, "vectorize=False was passed"
-        self._writable, self._chunk_size = False, _SEQUENTIAL_CHUNK
+        self._writable, self.chunk_size = False, _SEQUENTIAL_CHUNK
         if vectorize:
             with seeded(0):
                 self.reason = (
@@ -55,13 +58,13 @@ class Runner:
                 )
 
     def _obstacle(self, run: Run, example: Values, code: Sequence[Any]) -> str | None:
+        before, torch_state = outside_state(), torch.get_rng_state()
+        with _Largest() as largest:
+            first = self._first = run(example)
         if holds_generator(*code):
             return (
                 "the model holds a NumPy or Python generator, which vmap would share across draws"
             )
-        before, torch_state = outside_state(), torch.get_rng_state()
-        with _Largest() as largest:
-            first = run(example)
         pair = {name: value.expand(2, *value.shape) for name, value in example.items()}
         failure = None
         for self._writable in (False, True):
@@ -81,10 +84,10 @@ class Runner:
         reseed(0)
         torch.set_rng_state(torch_state)
         if not _same(first, run(example)):
-            return "the model gave two results for one seed, so it has state or randomness outside torch"
+            return "one seed gave two results, so the model has state or randomness outside torch"
         outputs = sum(value.numel() for value in first.values())
         self.vectorized = True
-        self._chunk_size = max(_CHUNK_ELEMENTS // max(largest.size, outputs // 4), 1)
+        self.chunk_size = max(_CHUNK_ELEMENTS // max(largest.size, outputs // 4), 1)
         return None
 
     def map(
@@ -100,8 +103,8 @@ class Runner:
         runs lack, or give in another shape, is left out.
         """
         result: Values = {}
-        for index, start in enumerate(range(0, size, self._chunk_size)):
-            part = slice(start, min(start + self._chunk_size, size))
+        for index, start in enumerate(range(0, size, self.chunk_size)):
+            part = slice(start, min(start + self.chunk_size, size))
             reseed(*seed, index)
             chunk = self._chunk(run, inputs(part), part.stop - start)
             if chunk is None:
@@ -119,6 +122,33 @@ class Runner:
                 result[name][part] = chunk[name]
         return result
 
+    def apply(self, run: Run, inputs: Values, size: int | None = None) -> Values:
+        """Stack a run on each row of `inputs`, with gradients. A run that fails gives NaN."""
+        size = len(next(iter(inputs.values()))) if size is None else size
+        parts = []
+        for start in range(0, size, self.chunk_size):
+            rows = {name: value[start : start + self.chunk_size] for name, value in inputs.items()}
+            parts.append(self._forgiving(run, rows, min(self.chunk_size, size - start)))
+        return (
+            parts[0] if len(parts) == 1 else {n: torch.cat([p[n] for p in parts]) for n in parts[0]}
+        )
+
+    def _forgiving(self, run: Run, inputs: Values, size: int) -> Values:
+        if self.vectorized:
+            with contextlib.suppress(*_NUMERICAL_ERRORS):
+                return run_batched(run, inputs, size, self._writable)
+
+        def attempt(row: Values) -> Values:
+            try:
+                return run(row)
+            except _NUMERICAL_ERRORS:
+                return {
+                    n: torch.full_like(v, torch.nan if v.is_floating_point() else 0)
+                    for n, v in self._first.items()
+                }
+
+        return run_each(attempt, inputs, size)
+
     def _chunk(self, run: Run, inputs: Values, size: int) -> Values | None:
         if not self.vectorized:
             return run_each(run, inputs, size)
@@ -128,7 +158,7 @@ class Runner:
                 return run_batched(run, inputs, size, self._writable)
             except Exception as error:
                 reason = f"some draws failed under torch.vmap: {_first_line(error)}"
-        self.vectorized, self.reason, self._chunk_size = False, reason, _SEQUENTIAL_CHUNK
+        self.vectorized, self.reason, self.chunk_size = False, reason, _SEQUENTIAL_CHUNK
         return None
 
 

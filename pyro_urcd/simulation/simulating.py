@@ -51,7 +51,8 @@ class Simulation(Mapping[str, Tensor]):
 
     def __repr__(self) -> str:
         shapes = {name: tuple(value.shape) for name, value in self.items()}
-        return f"Simulation({shapes}, {'vectorized' if self.vectorized else 'one run at a time'}: {self.reason})"
+        path = "vectorized" if self.vectorized else "one run at a time"
+        return f"Simulation({shapes}, {path}: {self.reason})"
 
 
 def as_names(names: str | Collection[str] | None) -> list[str]:
@@ -91,8 +92,9 @@ def simulate(
         posterior_samples: Draws that supply latents, such as `MCMC.get_samples()`.
         sites: The sites to return; all by default.
         resample: Latents to redraw from their conditional prior, as for a new group.
-        keep: Latents with one value for each training row, to be replayed because these are
-            the training rows. Otherwise they are redrawn.
+        keep: Latents with one value for each training row, to be replayed because these rows
+            are, or begin with, the training rows; and observed sites that keep their data, as
+            the history of a forecast does.
         model_kwargs: The model's keyword arguments.
         num_members: Makes `model` a factory, to be called this many times for an ensemble.
         vectorize: False runs one draw at a time.
@@ -124,13 +126,7 @@ def simulate(
             draws = runner.map(
                 run, size, [seed], program.posterior.schedule(size, program.replayed)
             )
-    if program.doubtful:
-        warnings.warn(
-            f"{program.doubtful} belong to the training rows, and were redrawn from their prior. "
-            "Pass "
-            "them as keep= if these are the training rows, or as resample= if they are new",
-            stacklevel=2,
-        )
+    program.warn()
     if (
         size > 1
         and all(s.kind == "deterministic" for s in program.sites.values())

@@ -28,7 +28,7 @@ Kind = Literal["latent", "observed", "conditioned", "deterministic", "factor"]
 
 
 @contextmanager
-def isolated(call: Call, *code: Any) -> Iterator[None]:
+def isolated(call: Call, *code: Any, whole_plates: bool = True) -> Iterator[None]:
     """Run user code with whole plates, and leave no mark on the parameter store or on buffers."""
     lengths = {len(tensor) for tensor in call.tensors.values()}
     subsample = SubsampleMessenger._subsample
@@ -54,7 +54,9 @@ def isolated(call: Call, *code: Any) -> Iterator[None]:
     with (
         store.scope(store.get_state()),
         pyro.poutine.block(),
-        replaced(SubsampleMessenger, "_subsample", staticmethod(whole)),
+        replaced(
+            SubsampleMessenger, "_subsample", staticmethod(whole if whole_plates else subsample)
+        ),
         torch.no_grad(),
     ):
         try:
@@ -102,6 +104,12 @@ def is_improper(fn: Any) -> bool:
             return True
         fn = getattr(fn, "base_dist", None)
     return False
+
+
+def origin_of(fn: Any) -> Tensor:
+    """The point of a distribution's support whose unconstrained coordinates are zero."""
+    transform = biject_to(fn.support)
+    return transform(torch.zeros(transform.inverse_shape(fn.shape())))
 
 
 def named_outputs(result: Any) -> dict[str, Tensor]:
@@ -202,8 +210,7 @@ class Inspector(Messenger):
         elif kind == "latent" and msg["value"] is None:
             msg["value"] = fitted_to(self.known[name], fn) if name in self.known else None
             if msg["value"] is None and is_improper(fn):
-                transform = biject_to(fn.support)
-                msg["value"] = transform(torch.zeros(transform.inverse_shape(fn.shape())))
+                msg["value"] = origin_of(fn)
 
     def _pyro_post_sample(self, msg: Any) -> None:
         if site := self.sites.get(msg["name"]):

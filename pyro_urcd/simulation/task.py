@@ -11,6 +11,7 @@ from torch.distributions import constraints
 from ..nn.inputs import Argument, Signature
 from ..nn.supports import Support
 from .dataflow import Source, touched
+from .ensemble import Ensemble
 from .program import Program
 from .sites import RETURN, Site
 
@@ -21,12 +22,18 @@ def choose_targets(sites: Mapping[str, Site], wanted: list[str]) -> list[str]:
         raise ValueError(f"site names {unknown}, but the model has {list(sites)}")
     if wanted:
         return [name for name in sites if name in wanted]
-    observed = [name for name, site in sites.items() if site.kind == "observed"]
+    observed = [n for n, site in sites.items() if site.kind in ("observed", "conditioned")]
     if len(observed) == 1:
         return observed
-    if RETURN in sites:  # a returned site knows its support
-        return [next(n for n, s in sites.items() if s.value is sites[RETURN].value)]
-    raise ValueError(f"site is needed, since the model returns no array; it has {list(sites)}")
+    returned = [n for n, s in sites.items() if RETURN in sites and s.value is sites[RETURN].value]
+    used = {parent for site in sites.values() if site.kind != "factor" for parent in site.parents}
+    unused = [n for n, site in sites.items() if site.kind == "latent" and n not in used]
+    if not observed and len(unused) == 1 and RETURN not in sites:
+        return unused
+    # A site that nothing uses is an outcome too, as when a model returns only its mean.
+    if returned and not set(unused + observed) - set(returned):
+        return returned[:1]  # a returned site knows its support
+    raise ValueError(f"site is needed, since the outcome could be any of {list(sites)}")
 
 
 class Task:
@@ -34,6 +41,7 @@ class Task:
 
     Attributes:
         inputs: The model's arguments that the law takes.
+        hidden: Other arguments with rows. They vary too, and the law averages over them.
         given: The sites that it takes after them.
         groups: For each input, its categorical columns and whether an unseen category is an error.
     """
@@ -42,6 +50,7 @@ class Task:
         self, program: Program, inputs: list[str], given: list[str], categorical: Collection[Any]
     ) -> None:
         self.program, self.given = program, given
+        self._table_sizes: dict[tuple[str, int], int] = {}
         rows, call = program.rows, program.call
         if unknown := [
             n for n in given if n not in program.sites or n in program.targets or n in call.values
@@ -65,9 +74,11 @@ class Task:
                 )
         if not given and not self.inputs:
             raise ValueError(
-                f"no argument has one entry for each row of {program.targets}; pass the inputs to "
-                "learn on after the model, as an array or a function x(n)"
+                f"no argument has one entry for each row of {program.targets}. Pass the inputs "
+                "after the model, as a function x(n) or as arrays of numbers with rows first; "
+                "text columns and dicts are not read"
             )
+        self.hidden = [n for n in aligned if n not in self.inputs + program.observed_arguments]
         self.axes = dict(rows.axes) if rows else {}
         if rows is None:  # a simulator without inputs: any plate holds its rows
             for name in [*program.targets, *given]:
@@ -78,8 +89,9 @@ class Task:
             raise ValueError(
                 f"site {missing} has no axis with one entry for each row of {self.inputs}"
             )
-        self.groups = {name: self._groups(name, categorical) for name in self.inputs}
+        self.groups = {name: self._groups(name, categorical) for name in self.inputs + self.hidden}
         self._check_categorical(categorical)
+        self._refuse_summaries()
 
     def by_row(self, name: str, draws: Tensor, num_rows: int) -> Tensor:
         """Draws `(S, *site shape)` as `(rows, S, *rest)`, without padding before the row axis."""
@@ -95,6 +107,28 @@ class Task:
         if len(parts) == 1 and parts[0].dim() == 2:
             return parts[0]
         return torch.cat([part.reshape(*part.shape[:2], -1) for part in parts], -1)
+
+    def _refuse_summaries(self) -> None:
+        """Runs on a few rows at a time would compute a prior from the wrong observations."""
+        program = self.program
+        for name, site in program.sites.items():
+            if site.kind == "latent" and name not in program.replayed:
+                for argument in program.observed_arguments:
+                    if touched(site.reads, program.call.values[argument]).any():
+                        raise ValueError(
+                            f"the prior of {name!r} is computed from {argument}, which new rows "
+                            "do not have; compute that number outside the model"
+                        )
+
+    def levels(self, name: str, column: int) -> Tensor:
+        """A column's categories: those in its rows, and all that it can index from zero."""
+        seen = (
+            self.program.call.values[name].flatten(1)[:, column]
+            if self.program.call.values[name].dim() > 1
+            else self.program.call.values[name]
+        )
+        count = self._table_sizes.get((name, column), 0)
+        return torch.cat([seen, torch.arange(count).to(seen)]).unique()
 
     def _columns(self, name: str) -> list[str] | None:
         original: Any = self.program.call.originals.get(name)
@@ -132,6 +166,11 @@ class Task:
             for column in used.nonzero().flatten().tolist():
                 if (flat[:, column].double() % 1 == 0).all():
                     groups[column] = groups.get(column, False) or self._tells_apart(table, shape)
+                    # Index 0 shows that the column indexes the table as it is, without an offset.
+                    count = shape[0] if len(shape) == 1 and flat[:, column].min() == 0 else 0
+                    self._table_sizes[name, column] = min(
+                        count, self._table_sizes.get((name, column), count)
+                    )
         return groups
 
     def _tells_apart(self, table: frozenset[Source], shape: torch.Size) -> bool:
@@ -225,12 +264,12 @@ class Task:
             parts.append(Support(ends[0], ends[1], constraint.is_discrete))
         return Support.join(parts), ceiling
 
-    @staticmethod
-    def _integers(outcomes: Tensor) -> Support:
-        size = outcomes[0, 0].numel()
-        return Support(
-            (0.0 if outcomes.min() >= 0 else -math.inf,) * size, (math.inf,) * size, True
-        )
+    def _integers(self, outcomes: Tensor) -> Support:
+        """Counts; but the predictions of a few ensemble members are labels."""
+        size, low = outcomes[0, 0].numel(), float(outcomes.min())
+        if isinstance(self.program.model, Ensemble):
+            return Support((low,) * size, (float(outcomes.max()),) * size, True)
+        return Support((0.0 if low >= 0 else -math.inf,) * size, (math.inf,) * size, True)
 
 
 def _is_constant(source: Source) -> bool:

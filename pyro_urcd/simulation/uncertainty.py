@@ -12,6 +12,7 @@ from .blocks import OF
 from .call import Call
 from .program import Drawing, Program
 from .runner import Values
+from .sites import Site
 
 MEAN, NOISE, INNER = f"mean{OF}", f"noise{OF}", f"inner variance{OF}"
 _REPEATS = 16
@@ -32,6 +33,19 @@ def _entropy(probs: Tensor) -> Tensor:
     return -torch.xlogy(probs, probs).sum(-1)
 
 
+def _unwrapped(law: Any) -> Any:
+    while isinstance(law, torch.distributions.Independent | dist.MaskedDistribution):
+        law = law.base_dist
+    return law
+
+
+def _has_moments(site: Site) -> bool:
+    try:
+        return site.fn is None or (site.fn.mean is not None and site.fn.variance is not None)
+    except NotImplementedError:
+        return False
+
+
 class Moments:
     """Reads the target's mean and noise given the parameters: the latents that rows share.
 
@@ -46,7 +60,7 @@ class Moments:
             torch.distributions.Categorical,
             torch.distributions.OneHotCategorical,
         )
-        law = getattr(self.sites[0].fn, "laws", [self.sites[0].fn])[0]
+        law = _unwrapped(getattr(self.sites[0].fn, "laws", [self.sites[0].fn])[0])
         self.is_binary = isinstance(law, labels[0])
         self.has_labels = len(self.sites) == 1 and isinstance(law, labels)
         self.is_classifier = self.has_labels or (
@@ -61,18 +75,29 @@ class Moments:
             frozenset().union(*(site.reads for site in self.sites))
         )
         # Latents of single rows and earlier outcomes are noise too, and must be averaged out.
-        self.repeats = (
-            _REPEATS if {s.site for s in upstream} - {None} - self.parameters - program.held else 1
+        noisy = {s.site for s in upstream} - {None} - self.parameters - program.held
+        self.drawn = {name for name in program.targets if not _has_moments(program.sites[name])}
+        # So is bare randomness beside parameters; without them, as in dropout, it is all there is.
+        bare = self.parameters and not self._repeats_exactly()
+        self.repeats = _REPEATS if noisy or bare or (self.drawn and not self.has_labels) else 1
+
+    def _repeats_exactly(self) -> bool:
+        fixed = {name: self.program.sites[name].value for name in self.parameters}
+        first, second = (self.program.run(fixed) for _ in range(2))
+        return all(
+            torch.equal(self._of(first, n)[0], self._of(second, n)[0]) for n in self.program.targets
         )
 
     def _of(self, drawing: Drawing, name: str) -> tuple[Tensor, Tensor]:
         law, value = drawing.laws.get(name), drawing.values[name]
         if self.has_labels:
-            probs: Any = law.probs  # type: ignore[union-attr]
+            probs = _unwrapped(law).probs
             return (
                 torch.stack([1 - probs, probs], -1) if self.is_binary else probs
             ), value.new_zeros(())
         if law is None or (self.program.sites[name].kind == "deterministic" and name != "_RETURN"):
+            return value, torch.zeros_like(value)
+        if name in self.drawn:
             return value, torch.zeros_like(value)
         return law.mean.expand(value.shape), law.variance.expand(value.shape)
 

@@ -14,6 +14,13 @@ from ..nn.supports import Support
 _MAX_LABELS = 1000  # a longer range of integers is treated as counts
 
 
+def _label_values(names: list[Any]) -> Tensor:
+    """What the law draws for each label: a number itself, and text its position."""
+    if all(isinstance(name, int | float) for name in names):
+        return torch.tensor(names) + 0
+    return torch.arange(len(names))
+
+
 def read_outcomes(
     y: Any, draws: Any, names: list[Any] | None = None
 ) -> tuple[Tensor, list[Any] | None]:
@@ -28,6 +35,7 @@ def read_outcomes(
         codes = {label: code for code, label in enumerate(names)}
         given = np.reshape([codes.get(label, -1) for label in array.flat], array.shape)
         require(torch.from_numpy(given >= 0), name, "has a label that the law does not know")
+        given = _label_values(names)[given]
     values = as_numbers(name, given).detach()
     shapes = "(n,) or (n, D)" if draws is None else "(n, S) or (n, S, D)"
     if values.dim() - (draws is not None) not in (1, 2) or not values.numel():
@@ -46,7 +54,7 @@ def default_family(
     if names is not None:
         if event_shape.numel() != 1:
             raise ValueError("text outcomes must be one label for each draw, not several columns")
-        return Labels(torch.arange(len(names)).reshape(-1, *event_shape), names)
+        return Labels(_label_values(names).reshape(-1, *event_shape), names)
     if support is constraints.one_hot:
         require(support.check(draws), "the outcome", "is not a one-hot vector")
         return Labels(torch.eye(event_shape[0]))

@@ -42,7 +42,7 @@ def wasserstein(
         q_weights: Weights of `q`'s samples.
         num_projections: Gives sliced W1 for vectors: the mean over this many random directions,
             scaled so that a shift by v measures ‖v‖. Exact W1 is limited to 10⁸ pairs of points.
-        num_samples: How many points stand for a distribution that is not bare atoms: evenly
+        num_samples: How many points stand for a distribution with infinitely many values: evenly
             spaced quantiles where it has `icdf`, otherwise draws.
         seed: Seeds those draws and the directions.
 
@@ -54,8 +54,8 @@ def wasserstein(
             raise ValueError(f"{name} must be positive, got {count}")
     event_dim = _event_dim(p, q, event_dim)
     with seeded(seed):
-        first = _measure("p", p, p_weights, event_dim, num_samples)
-        second = _measure("q", q, q_weights, event_dim, num_samples)
+        first = _measure("p", p, p_weights, event_dim, num_samples, bool(num_projections))
+        second = _measure("q", q, q_weights, event_dim, num_samples, bool(num_projections))
         return between(first, second, num_projections)
 
 
@@ -69,12 +69,12 @@ def _event_dim(p: Any, q: Any, given: int | None) -> int:
     return known.pop()
 
 
-def _measure(name: str, law: Any, weights: Any, event_dim: int, size: int) -> Measure:
+def _measure(name: str, law: Any, weights: Any, event_dim: int, size: int, sliced: bool) -> Measure:
     if not isinstance(law, Distribution):
         return from_samples(name, law, weights, event_dim)
     if weights is not None:
         raise ValueError(f"{name}_weights applies to samples, but {name} is a distribution")
-    return from_distribution(name, law, size)
+    return from_distribution(name, law, size, sliced)
 
 
 def between(p: Measure, q: Measure, num_projections: int | None = None) -> Tensor:

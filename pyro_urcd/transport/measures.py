@@ -1,8 +1,12 @@
 """Samples and distributions as batches of weighted points."""
 
+import contextlib
+import math
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyro.distributions as dist
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
@@ -59,19 +63,41 @@ def from_samples(name: str, samples: Any, weights: Any, event_dim: int) -> Measu
     return Measure(points, (weights / weights.sum(0)).movedim(0, -1))
 
 
-def from_distribution(name: str, law: Distribution, size: int) -> Measure:
-    """Atoms exactly; a scalar law by `size` evenly spaced quantiles; any other by draws."""
+def from_distribution(name: str, law: Distribution, size: int, sliced: bool) -> Measure:
+    """Finite laws exactly; a scalar law by `size` evenly spaced quantiles; any other by draws."""
     if isinstance(law, EmpiricalMixture) and is_atomic(law):
         return from_atoms(law)
     event_dim = len(law.event_shape)
     if event_dim > 1:
         raise ValueError(f"{name} must have scalar or vector events, not {tuple(law.event_shape)}")
+    if isinstance(law, dist.Empirical) and not law.batch_shape:
+        return from_samples(name, law.enumerate_support(), law.log_weights.softmax(0), event_dim)
+    if law.has_enumerate_support:
+        values = law.enumerate_support()
+        return from_samples(name, values, law.log_prob(values).exp(), event_dim)
     if law.event_shape.numel() == 1:
-        levels = ((torch.arange(size) + 0.5) / size).reshape(-1, *(1 for _ in law.batch_shape))
-        device = next((v.device for v in vars(law).values() if isinstance(v, Tensor)), None)
-        try:
-            return from_samples(name, law.icdf(levels.to(device)), None, event_dim)
-        except NotImplementedError:
-            pass
+        with contextlib.suppress(NotImplementedError):
+            return _from_quantiles(name, law, size)
+    if event_dim and law.event_shape.numel() > 1 and not sliced:
+        warnings.warn(
+            f"{name} is represented by {size} draws, and exact W1 between samples of vectors is "
+            "far above that between their laws; compare it with a floor, or pass num_projections=",
+            stacklevel=4,
+        )
     draw = law.rsample if law.has_rsample else law.sample
     return from_samples(name, draw((size,)), None, event_dim)
+
+
+def _from_quantiles(name: str, law: Distribution, size: int) -> Measure:
+    """Evenly spaced quantiles, and ever finer ones in the tails, which may hold far-off mass."""
+    tail = torch.logspace(-7, math.log10(1 / size), 25, dtype=torch.float64)[:-1]
+    inner = torch.linspace(0, 1, size + 1, dtype=torch.float64)
+    edges = torch.cat([inner, tail, 1 - tail]).sort().values
+    levels = ((edges[1:] + edges[:-1]) / 2).clamp(1e-7, 1 - 1e-7).to(torch.get_default_dtype())
+    quantiles = law.icdf(levels.reshape(-1, *(1 for _ in law.batch_shape)).to(_device(law)))
+    return from_samples(name, quantiles, edges.diff(), len(law.event_shape))
+
+
+def _device(law: Any) -> torch.device | None:
+    own = next((v.device for v in vars(law).values() if isinstance(v, Tensor)), None)
+    return own or (_device(law.base_dist) if hasattr(law, "base_dist") else None)

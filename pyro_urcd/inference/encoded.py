@@ -1,0 +1,58 @@
+"""A latent with one value for each row, whose guide is computed from that row."""
+
+from typing import Any
+
+import pyro
+import torch
+from torch import Tensor
+
+from ..simulation.call import Call
+from .packing import Packing
+
+
+class EncodedSite:
+    """Finds the site's plate and the encoder's arguments, at training rows or at new ones.
+
+    Attributes:
+        arguments: The model's tensor arguments that have one entry for each row of the plate.
+    """
+
+    def __init__(self, name: str, site: Any, call: Call) -> None:
+        if len(site["cond_indep_stack"]) != 1:
+            raise ValueError(f"encoders names {name!r}, which must be in exactly one plate")
+        self.frame = site["cond_indep_stack"][0]
+        self.full_size = self.frame.full_size or self.frame.size
+        self.packing = Packing({name: site}, keep=-self.frame.dim)
+        lengths = {name: len(tensor) for name, tensor in call.tensors.items()}
+        # The caller may pass a minibatch, which the plate then only scales up.
+        self.is_minibatch = self.full_size not in lengths.values()
+        wanted = self.frame.size if self.is_minibatch else self.full_size
+        self.arguments = [name for name, length in lengths.items() if length == wanted]
+        if not self.arguments:
+            raise ValueError(
+                f"the encoder of {name!r} needs an argument with one entry for each row of plate "
+                f"{self.frame.name!r}"
+            )
+
+    def _tensors(self, call: Call) -> list[Tensor]:
+        if missing := [name for name in self.arguments if name not in call.tensors]:
+            raise ValueError(f"the encoder needs the arguments {missing}")
+        return [call.tensors[name] for name in self.arguments]
+
+    def plate(self, call: Call) -> Any:
+        """The plate for these arguments, subsampled as in the model."""
+        frame, size = self.frame, len(self._tensors(call)[0])
+        if self.is_minibatch:
+            return pyro.plate(frame.name, self.full_size, size, dim=frame.dim)
+        batch = min(frame.size, size) if frame.size < self.full_size else None
+        return pyro.plate(frame.name, size, batch, dim=frame.dim)
+
+    def rows(self, call: Call, indices: Tensor | None = None) -> list[Tensor]:
+        """What the encoder receives; all rows if there are no indices."""
+        tensors = self._tensors(call)
+        if indices is None or self.is_minibatch:
+            return tensors
+        return [tensor[indices.to(tensor.device)] for tensor in tensors]
+
+    def batch_shape(self, num_rows: int) -> torch.Size:
+        return torch.Size([num_rows] + [1] * (-1 - self.frame.dim))

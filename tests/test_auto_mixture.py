@@ -1,0 +1,247 @@
+import io
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro import poutine
+from pyro.infer import (
+    SVI,
+    Predictive,
+    RenyiELBO,
+    Trace_ELBO,
+    TraceEnum_ELBO,
+    TraceGraph_ELBO,
+    TraceMeanField_ELBO,
+)
+from pyro.infer.autoguide import AutoGuideList, AutoNormal
+from scipy import stats
+from torch import nn
+from torch.testing import assert_close
+
+import pyro_urcd as urcd
+
+
+def train(model, guide, *args, steps=200, rate=0.02, elbo=None):
+    svi = SVI(
+        model,
+        guide,
+        pyro.optim.ClippedAdam({"lr": rate, "lrd": 0.1 ** (1 / steps)}),
+        elbo or Trace_ELBO(),
+    )
+    for _ in range(steps):
+        svi.step(*args)
+    return guide
+
+
+def two_modes(share=0.2):
+    z = pyro.sample("z", dist.Normal(torch.zeros(3), 1.0).to_event(1))
+    ends = torch.tensor([[1.0, 0, 0], [-1.0, 0, 0]])
+    pyro.factor(
+        "modes",
+        urcd.GaussianMixture(torch.tensor([share, 1 - share]).log(), ends, 0.05, 1).log_prob(z),
+    )
+
+
+def right_share(model, guide, *args):
+    return (
+        (urcd.simulate(model, *args, guide=guide, num_samples=20_000)["z"][:, 0] > 0)
+        .float()
+        .mean()
+        .item()
+    )
+
+
+@pytest.mark.parametrize("rank", [None, 0, 1])
+def test_far_modes_are_found_at_their_scale(rank):
+    guide = train(two_modes, urcd.AutoMixture(two_modes, rank=rank), steps=50)
+    assert right_share(two_modes, guide) == pytest.approx(0.2, abs=0.02)
+    assert guide.quantiles([0.16, 0.84])["z"][:, 1].diff().item() == pytest.approx(0.1, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    "elbo",
+    [
+        Trace_ELBO(),
+        TraceGraph_ELBO(),
+        TraceMeanField_ELBO(),
+        RenyiELBO(0.5, 4),
+        Trace_ELBO(4, vectorize_particles=True, max_plate_nesting=1),
+    ],
+)
+def test_training_moves_weight_between_far_modes(elbo):
+    guide = urcd.AutoMixture(two_modes, 2)
+    guide(0.9)  # the search sees other weights than training does
+    train(two_modes, guide, 0.2, steps=250, rate=0.1, elbo=elbo)
+    assert right_share(two_modes, guide) == pytest.approx(0.2, abs=0.03)
+
+
+def constrained(counts, y):
+    rate = pyro.sample("rate", dist.Gamma(2.0, 1.0))
+    share = pyro.sample("share", dist.Dirichlet(torch.ones(3)))
+    pyro.sample("count", dist.Poisson(10 * rate), obs=torch.tensor(500.0))
+    pyro.sample("counts", dist.Multinomial(100, share), obs=counts)
+    with pyro.plate("columns", 2), pyro.plate("rows", 3):
+        pyro.sample("y", dist.Normal(pyro.sample("z", dist.Normal(0.0, 1000.0)), 0.01), obs=y)
+
+
+@pytest.mark.parametrize("particles", [1, 3])
+def test_constrained_sites_and_plates_against_conjugate_posteriors(particles):
+    counts, y = torch.tensor([10.0, 30.0, 60.0]), 100 * torch.randn(3, 2)
+    elbo = Trace_ELBO(particles, vectorize_particles=True)
+    guide = train(constrained, urcd.AutoMixture(constrained, 3), counts, y, steps=100, elbo=elbo)
+    quantiles = guide.quantiles([0.1, 0.9])
+    assert quantiles["rate"].tolist() == pytest.approx(
+        stats.gamma(502, scale=1 / 11).ppf([0.1, 0.9]), rel=0.01
+    )
+    assert quantiles["share"][:, 0].tolist() == pytest.approx(
+        stats.beta(11, 92).ppf([0.1, 0.9]), abs=0.01
+    )
+    assert_close(guide.median()["z"], y, rtol=0, atol=0.003)
+    assert guide.median()["share"].sum().item() == pytest.approx(1)
+    for parallel in (False, True):
+        draws = Predictive(constrained, guide=guide, num_samples=300, parallel=parallel)(counts, y)
+        assert (draws["z"] - y).std().item() == pytest.approx(0.01, rel=0.15)
+
+
+def test_the_loss_is_the_negative_elbo():
+    def model():
+        pyro.sample(
+            "y",
+            dist.Normal(pyro.sample("z", dist.LogNormal(0.0, 1.0)).log(), 1.0),
+            obs=torch.tensor(1.0),
+        )
+
+    guide = train(model, urcd.AutoMixture(model), steps=50)
+    elbo = Trace_ELBO(500, vectorize_particles=True)
+    for loss in (elbo.loss(model, guide), elbo.differentiable_loss(model, guide).item()):
+        assert -loss == pytest.approx(stats.norm(0, 2**0.5).logpdf(1), abs=0.02)
+
+
+def test_a_funnel_starts_at_its_mass_not_at_its_mode():
+    def funnel():
+        v = pyro.sample("v", dist.Normal(0.0, 3.0))
+        pyro.sample("x", dist.Normal(torch.zeros(9), (v / 2).exp()).to_event(1))
+
+    guide = urcd.AutoMixture(funnel)
+    assert Trace_ELBO(200).loss(funnel, guide) < 3
+
+
+def test_models_that_cannot_be_vectorised_and_have_flat_priors():
+    def model():
+        z = pyro.sample("z", dist.ImproperUniform(dist.constraints.real, (), (1,)))
+        pyro.sample("y", dist.Normal(z[0] if z[0] > 0 else -2 * z[0], 0.05), obs=torch.tensor(1.0))
+
+    assert right_share(model, train(model, urcd.AutoMixture(model, 4), steps=30)) == pytest.approx(
+        2 / 3, abs=0.03
+    )
+
+
+def test_enumerated_sites_behind_a_block():
+    data = torch.cat([torch.randn(40) - 4, torch.randn(40) + 4])
+
+    @pyro.infer.config_enumerate
+    def model():
+        z = pyro.sample("z", dist.Normal(torch.zeros(2), 5.0).to_event(1))
+        with pyro.plate("data", 80):
+            pyro.sample(
+                "y",
+                dist.Normal(z[pyro.sample("k", dist.Categorical(torch.ones(2)))], 1.0),
+                obs=data,
+            )
+
+    guide = train(
+        model,
+        urcd.AutoMixture(poutine.block(model, expose=["z"]), 4),
+        steps=30,
+        elbo=TraceEnum_ELBO(max_plate_nesting=1),
+    )
+    assert guide.quantiles([0.25, 0.75])["z"].abs().sub(4).abs().max() < 0.5
+    assert right_share(model, guide) == pytest.approx(0.5, abs=0.05)
+
+
+def test_the_posterior_follows_a_model_that_learns():
+    def model():
+        z = pyro.sample("z", dist.Normal(pyro.param("centre", torch.tensor(0.0)), 0.01))
+        pyro.sample("y", dist.Normal(z, 0.1), obs=torch.tensor(3.0))
+
+    assert train(model, urcd.AutoMixture(model, 1), steps=1200, rate=0.05).median()["z"] > 1
+
+
+def test_a_saved_parameter_store_or_pickle_restores_the_guide():
+    guide = train(two_modes, urcd.AutoMixture(two_modes), steps=20)
+    want, file = guide.quantiles([0.1, 0.6])["z"], io.BytesIO()
+    twin = urcd.AutoMixture(two_modes)
+    twin()
+    assert_close(twin.quantiles([0.1, 0.6])["z"], want)
+    torch.save(guide, file)
+    file.seek(0)
+    assert_close(torch.load(file, weights_only=False).quantiles([0.1, 0.6])["z"], want)
+
+
+def signs(x):
+    """Each row's latent is ±x, four times more often positive."""
+    offset = pyro.sample("offset", dist.Normal(0.0, 0.01))
+    with pyro.plate("rows", len(x), subsample_size=min(len(x), 64)) as rows:
+        z = pyro.sample(
+            "z",
+            urcd.GaussianMixture(torch.tensor([0.2, 0.8]).log(), torch.tensor([-1.0, 1.0]), 0.3),
+        )
+        pyro.sample("x", dist.Normal(z.abs() + offset, 0.03), obs=x[rows, 0])
+
+
+@pytest.mark.parametrize("in_list", [False, True])
+def test_encoders_learn_local_weights_and_serve_new_rows(in_list):
+    encoders = {"z": nn.Sequential(nn.Linear(1, 16), nn.Tanh())}
+    guide = urcd.AutoMixture(
+        poutine.block(signs, expose=["z"]) if in_list else signs, 2, encoders=encoders
+    )
+    if in_list:
+        guide, part = AutoGuideList(signs), guide
+        guide.append(AutoNormal(poutine.block(signs, expose=["offset"]), init_scale=0.01))
+        guide.append(part)
+    train(signs, guide, 1 + 0.25 * torch.randn(300, 1), steps=600, rate=0.03)
+    new = torch.tensor([[0.7], [1.0], [1.3]])
+    z = urcd.simulate(signs, new, guide=guide, num_samples=4000)["z"]
+    assert_close(z.abs().mean(0), new[:, 0], rtol=0, atol=0.05)
+    assert_close((z > 0).float().mean(0), torch.full((3,), 0.8), rtol=0, atol=0.06)
+    assert_close(guide.median(new)["z"], new[:, 0], rtol=0, atol=0.06)
+    assert Predictive(signs, guide=guide, num_samples=2)(new)["z"].shape == (2, 3)
+
+
+def test_weights_are_learned_beside_another_guide_or_inside_a_function():
+    def model(share):
+        two_modes(share)
+        pyro.sample("other", dist.Normal(1.0, 1.0))
+
+    guide = AutoGuideList(model)
+    guide.append(urcd.AutoMixture(poutine.block(model, expose=["z"]), 2))
+    guide.append(AutoNormal(poutine.block(model, expose=["other"])))
+    guide(0.9)
+    assert right_share(model, train(model, guide, 0.2, steps=400, rate=0.05), 0.2) == pytest.approx(
+        0.2, abs=0.06
+    )
+    pyro.clear_param_store()
+    part = urcd.AutoMixture(poutine.block(model, expose=["other"]), 2)
+    train(
+        model,
+        lambda share: (part(share), pyro.sample("z", dist.Delta(torch.ones(3), event_dim=1))),
+        0.2,
+        steps=400,
+        rate=0.1,
+    )
+    assert part.median()["other"].item() == pytest.approx(1, abs=0.25)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "subsampled plate"),
+        ({"encoders": {"typo": nn.Identity()}}, "typo"),
+        ({"encoders": {"offset": nn.Identity()}}, "one plate"),
+        ({"rank": -1}, "rank"),
+    ],
+)
+def test_mistakes_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        urcd.AutoMixture(signs, **options)(torch.ones(100, 1))
