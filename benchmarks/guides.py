@@ -22,12 +22,19 @@ import pyro_urcd as urcd
 def flow(model, **options):
     def build(size):
         layers = [dist.transforms.spline_autoregressive(size, bound=6.0) for _ in range(2)]
-        return dist.transforms.ComposeTransformModule([*layers, dist.transforms.affine_autoregressive(size, stable=False)])
+        return dist.transforms.ComposeTransformModule(
+            [*layers, dist.transforms.affine_autoregressive(size, stable=False)]
+        )
 
     return autoguide.AutoNormalizingFlow(model, build)
 
 
-GUIDES = {"AutoMixture": urcd.AutoMixture, "AutoNormal": autoguide.AutoNormal, "AutoMultivariateNormal": autoguide.AutoMultivariateNormal, "Flow": flow}
+GUIDES = {
+    "AutoMixture": urcd.AutoMixture,
+    "AutoNormal": autoguide.AutoNormal,
+    "AutoMultivariateNormal": autoguide.AutoMultivariateNormal,
+    "Flow": flow,
+}
 
 
 def elbo(particles):
@@ -63,7 +70,9 @@ def two_modes(size):
     """A standard normal prior; the posterior has modes 40 of its deviations apart."""
     ends = torch.randn(2, size)
     scale = (ends[0] - ends[1]).norm() / 40
-    posterior = dist.MixtureSameFamily(dist.Categorical(torch.tensor([0.2, 0.8])), dist.Normal(ends, scale).to_event(1))
+    posterior = dist.MixtureSameFamily(
+        dist.Categorical(torch.tensor([0.2, 0.8])), dist.Normal(ends, scale).to_event(1)
+    )
 
     def model():
         prior = dist.Normal(0.0, 1.0).expand([size]).to_event(1)
@@ -96,11 +105,25 @@ def ring():
 
 
 def banana():
-    return tilted(2, 3.0, lambda z: dist.Normal(0.0, 1.0).log_prob(z[..., 0]) + dist.Normal(z[..., 0] ** 2, 0.5).log_prob(z[..., 1]))
+    return tilted(
+        2,
+        3.0,
+        lambda z: (
+            dist.Normal(0.0, 1.0).log_prob(z[..., 0])
+            + dist.Normal(z[..., 0] ** 2, 0.5).log_prob(z[..., 1])
+        ),
+    )
 
 
 def funnel():
-    return tilted(10, 3.0, lambda z: dist.Normal(0.0, 3.0).log_prob(z[..., 0]) + dist.Normal(0.0, (z[..., :1] / 2).exp()).log_prob(z[..., 1:]).sum(-1))
+    return tilted(
+        10,
+        3.0,
+        lambda z: (
+            dist.Normal(0.0, 3.0).log_prob(z[..., 0])
+            + dist.Normal(0.0, (z[..., :1] / 2).exp()).log_prob(z[..., 1:]).sum(-1)
+        ),
+    )
 
 
 def sign_symmetric():
@@ -125,7 +148,10 @@ def modes(options):
             pyro.set_rng_seed(seed)
             model, succeeded = two_modes(size)
             results.append(list(each_guide(model, (), succeeded, options)))
-        row(f"{size}-D", *(f"{column.count(True)} of {options.seeds}" for column in zip(*results, strict=True)))
+        row(
+            f"{size}-D",
+            *(f"{column.count(True)} of {options.seeds}" for column in zip(*results, strict=True)),
+        )
 
 
 def divergences(options):
@@ -133,7 +159,12 @@ def divergences(options):
     for build in (ring, sign_symmetric, banana, funnel):
         pyro.set_rng_seed(0)
         model, evidence = build()
-        row(build.__name__, *each_guide(model, (), lambda g, m=model, e=evidence: elbo(200_000).loss(m, g) + e, options))
+        row(
+            build.__name__,
+            *each_guide(
+                model, (), lambda g, m=model, e=evidence: elbo(200_000).loss(m, g) + e, options
+            ),
+        )
 
 
 def references(options):
@@ -143,7 +174,11 @@ def references(options):
         model, args, reference = posteriordb.load(options.data, name)
 
         def measure(guide, model=model, args=args, reference=reference):
-            latents = {n: s["value"] for n, s in draws(model, guide, *args).nodes.items() if s["type"] == "sample"}
+            latents = {
+                n: s["value"]
+                for n, s in draws(model, guide, *args).nodes.items()
+                if s["type"] == "sample"
+            }
             if "e" in latents:
                 latents["theta"] = latents["mu"] + latents["tau"] * latents["e"]
             return "{:.3f}, {:.3f}".format(*posteriordb.errors(latents, reference))
@@ -152,16 +187,31 @@ def references(options):
 
 
 def steps(options):
-    table("Step, ms", "AutoMultivariateNormal, 8 particles", "AutoMixture", "Ratio (1.5)", "With 8 particles", "Ratio")
+    table(
+        "Step, ms",
+        "AutoMultivariateNormal, 8 particles",
+        "AutoMixture",
+        "Ratio (1.5)",
+        "With 8 particles",
+        "Ratio",
+    )
     for name in ("eight_schools", "kidiq", "arK"):
         pyro.clear_param_store()
         model, args, _ = posteriordb.load(options.data, name)
         calls = []
-        for index, (kind, loss) in enumerate([(autoguide.AutoMultivariateNormal, elbo(8)), (urcd.AutoMixture, Trace_ELBO()), (urcd.AutoMixture, elbo(8))]):
+        for index, (kind, loss) in enumerate(
+            [
+                (autoguide.AutoMultivariateNormal, elbo(8)),
+                (urcd.AutoMixture, Trace_ELBO()),
+                (urcd.AutoMixture, elbo(8)),
+            ]
+        ):
             guide = kind(model)
             guide._pyro_name += str(index)
             svi = SVI(model, guide, pyro.optim.Adam({"lr": 1e-3}), loss)
-            calls.append(functools.partial(lambda svi, args: [svi.step(*args) for _ in range(20)], svi, args))
+            calls.append(
+                functools.partial(lambda svi, args: [svi.step(*args) for _ in range(20)], svi, args)
+            )
         peer, one, eight = (50 * seconds for seconds in race(*calls))
         row(name, peer, one, one / peer, eight, eight / peer)
 

@@ -1,14 +1,16 @@
 """Whole conditional distributions for Pyro, as softmax-weighted mixtures."""
 
+from . import diagnostics
 from .distributions import EmpiricalMixture, GaussianMixture, SoftmaxMixture
-from .inference import AutoMixture, sample_by_component
-from .nn import ConditionalMixture, FixedAtoms, FixedComponents, MovingAtoms, MovingGaussians
+from .inference import AutoMixture, amortize, sample_by_component
+from .nn import Chain, ConditionalMixture, FixedAtoms, FixedComponents, MovingAtoms, MovingGaussians
 from .simulation import distill, simulate
 from .training import fit, objectives
 from .transport import wasserstein
 
 __all__ = [
     "AutoMixture",
+    "Chain",
     "ConditionalMixture",
     "EmpiricalMixture",
     "FixedAtoms",
@@ -17,6 +19,8 @@ __all__ = [
     "MovingAtoms",
     "MovingGaussians",
     "SoftmaxMixture",
+    "amortize",
+    "diagnostics",
     "distill",
     "fit",
     "objectives",

@@ -199,7 +199,7 @@ class SoftmaxMixture(TorchDistribution):
 
     def icdf(self, value: Tensor) -> Tensor:
         """The smallest outcome whose cdf reaches `value`, for events of one number."""
-        q = torch.as_tensor(self._as_value(value), device=self.logits.device)
+        q = self._as_value(value).to(self.logits.device)
         if self.event_shape:
             return self._as_scalar("icdf").icdf(q).unsqueeze(-1)
         if not ((q >= 0) & (q <= 1)).all():

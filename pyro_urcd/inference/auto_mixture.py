@@ -108,7 +108,7 @@ class AutoMixture(AutoGuide):
             EncodedMixture(
                 encoders[name],
                 [rows[:2] for rows in site.rows(call)],
-                site.packing.size,
+                site.prior,
                 self.num_components,
                 self.rank == 0,
             )
@@ -244,9 +244,13 @@ class AutoMixture(AutoGuide):
             self._elbos, practice = score_components(mixture, frozen, log_density, not is_settled)
         # A component without weight is seldom drawn, so none is written off before it can learn.
         max_gap = 1e4 if is_settled else self._steps / 100
-        return Scored(mixture, frozen, weight_gain(mixture, self._elbos, max_gap) + _SCORE_EVERY * practice)
+        return Scored(
+            mixture, frozen, weight_gain(mixture, self._elbos, max_gap) + _SCORE_EVERY * practice
+        )
 
-    def _local_site(self, call: Call, site: EncodedSite, mixture: SoftmaxMixture, frozen: SoftmaxMixture) -> Any:
+    def _local_site(
+        self, call: Call, site: EncodedSite, mixture: SoftmaxMixture, frozen: SoftmaxMixture
+    ) -> Any:
         can_score = self._target is not None and self._target.plate_nesting is None
         if not torch.is_grad_enabled() or not can_score or self.num_components == 1:
             return mixture
@@ -254,9 +258,13 @@ class AutoMixture(AutoGuide):
         elbos, practice = score_components(mixture, frozen, log_density, True)
         return Scored(mixture, frozen, weight_gain(mixture, elbos, self._steps / 100) + practice)
 
-    def _log_density(self, call: Call, packing: Packing, plate: str | None = None) -> Callable[[Tensor], Tensor]:
+    def _log_density(
+        self, call: Call, packing: Packing, plate: str | None = None
+    ) -> Callable[[Tensor], Tensor]:
         assert self._target is not None
-        return functools.partial(self._target.log_density, call, packing, fixed=self._other_latents(call), plate=plate)
+        return functools.partial(
+            self._target.log_density, call, packing, fixed=self._other_latents(call), plate=plate
+        )
 
     @torch.no_grad()
     def median(self, *args: Any, **kwargs: Any) -> Values:

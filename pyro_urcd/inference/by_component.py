@@ -90,7 +90,8 @@ class Scored(dist.TorchDistribution):
         self,
         mixture: SoftmaxMixture,
         frozen: SoftmaxMixture,
-        gain: Tensor, batch_shape: Sequence[int] | None = None,
+        gain: Tensor,
+        batch_shape: Sequence[int] | None = None,
     ) -> None:
         self.mixture, self.frozen, self.gain = mixture, frozen, gain
         batch = mixture.batch_shape if batch_shape is None else torch.Size(batch_shape)
@@ -107,7 +108,12 @@ class Scored(dist.TorchDistribution):
         return self.frozen.log_prob(value) - (self.gain - self.gain.detach())
 
 
-def score_components(mixture: SoftmaxMixture, frozen: SoftmaxMixture, log_density: Callable[[Tensor], Tensor], practise: bool) -> tuple[Tensor, Any]:
+def score_components(
+    mixture: SoftmaxMixture,
+    frozen: SoftmaxMixture,
+    log_density: Callable[[Tensor], Tensor],
+    practise: bool,
+) -> tuple[Tensor, Any]:
     """Each component's ELBO plus its log-weight `(..., N)`, from one draw of each.
 
     With `practise`, also a term whose gradient trains the components that are seldom drawn.

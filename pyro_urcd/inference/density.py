@@ -1,6 +1,6 @@
 """A model's joint density at many values of its latents at once."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch.distributions import Distribution, constraints
 
 from ..simulation.call import Call
 from ..simulation.runner import Runner, Values
+from ..simulation.sites import blocked
 
 # Gives a latent site its value from the stored one, with the log-Jacobian of that map.
 Decoder = Callable[[Any, Tensor], tuple[Tensor, Tensor | float]]
@@ -47,36 +48,42 @@ def _has_moving_support(fn: Any) -> bool:
 class Scoring(Messenger):
     """Sets sites to given values, and collects each site's log-density.
 
+    Args:
+        encoded: The stored values that go through `decode`; by default all.
+
     Attributes:
-        values: The values that were set, after decoding.
+        values: The values that were set, after decoding, and those of deterministic sites.
         terms: Each site's message and its scaled and masked log-density.
     """
 
     def __init__(
-        self, stored: Mapping[str, Tensor], decode: Decoder | None = None, score: bool = True
+        self,
+        stored: Mapping[str, Tensor],
+        decode: Decoder | None = None,
+        score: bool = True,
+        encoded: Collection[str] = (),
     ) -> None:
         super().__init__()
-        self.stored, self.decode, self.score = stored, decode, score
+        self.stored, self.decode, self.score, self.encoded = stored, decode, score, encoded
         self.values: Values = {}
         self.terms: list[tuple[Any, Tensor]] = []
         self.log_jacobian: Tensor | float = 0.0
 
     def _pyro_sample(self, msg: Any) -> None:
         name = msg["name"]
-        if name not in self.stored or msg["is_observed"]:
+        if name not in self.stored:
             return
         value = self.stored[name]
-        if self.decode is not None and not site_is_subsample(msg):
+        if self.decode is not None and name in (self.encoded or self.stored):
             value, log_jacobian = self.decode(msg, value)
             self.log_jacobian = self.log_jacobian + log_jacobian
         msg["value"] = self.values[name] = value
 
     def _pyro_post_sample(self, msg: Any) -> None:
-        if site_is_subsample(msg) or not self.score:
-            return
         fn, value = msg["fn"], msg["value"]
         if msg["infer"].get("_deterministic"):
             self.values[msg["name"]] = value
+        if msg["infer"].get("_deterministic") or site_is_subsample(msg) or not self.score:
             return
         score = fn.log_prob(value)
         if getattr(fn, "_mask", None) is None and _has_moving_support(fn):
@@ -123,13 +130,14 @@ class Density:
             plate,
             plate_nesting,
         )
-        with poutine.block(), unvalidated(), torch.no_grad():
+        self.names = list(example)
+        with blocked(), unvalidated(), torch.no_grad():
             self.runner = Runner(
                 lambda values: self._run(call, values | (fixed or {})), example, [model]
             )
 
     def _run(self, call: Call, stored: Values) -> Values:
-        scoring = Scoring(stored, self.decode, score=self.plate_nesting is None)
+        scoring = Scoring(stored, self.decode, self.plate_nesting is None, self.names)
         if self.plate_nesting is None:
             with scoring:
                 call(self.model)
@@ -139,17 +147,15 @@ class Density:
             trace = prune_subsample_sites(call(poutine.trace(model).get_trace))
             evaluator = TraceEinsumEvaluator(trace, True, self.plate_nesting)
             score = evaluator.log_prob(trace) + scoring.log_jacobian
-        return {**(scoring.values if self.decode else {}), _SCORE: score}
+        return {_SCORE: score}
 
-    def evaluate(
-        self, call: Call, latents: Values, fixed: Values | None = None
-    ) -> tuple[Tensor, Values]:
-        """The log-density of each of the stacked `latents`, and those latents decoded.
+    def evaluate(self, call: Call, latents: Values, fixed: Values | None = None) -> Tensor:
+        """The log-density of each of the stacked `latents`.
 
         Where the model fails or gives NaN, the density is zero.
         """
-        with poutine.block(), unvalidated():
+        with blocked(), unvalidated():
             result = self.runner.apply(
                 lambda values: self._run(call, values | (fixed or {})), latents
             )
-        return result.pop(_SCORE).nan_to_num(-torch.inf, -torch.inf, -torch.inf), result
+        return result[_SCORE].nan_to_num(-torch.inf, -torch.inf, -torch.inf)

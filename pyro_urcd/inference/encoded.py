@@ -14,6 +14,7 @@ class EncodedSite:
     """Finds the site's plate and the encoder's arguments, at training rows or at new ones.
 
     Attributes:
+        prior: Unconstrained draws from the site's prior.
         arguments: The model's tensor arguments that have one entry for each row of the plate.
     """
 
@@ -23,6 +24,8 @@ class EncodedSite:
         self.frame = site["cond_indep_stack"][0]
         self.full_size = self.frame.full_size or self.frame.size
         self.packing = Packing({name: site}, keep=-self.frame.dim)
+        draws = site["fn"].sample((2000 // self.frame.size + 1,)).flatten(0, -self.frame.dim)
+        self.prior = self.packing.pack({name: draws})
         lengths = {name: len(tensor) for name, tensor in call.tensors.items()}
         # The caller may pass a minibatch, which the plate then only scales up.
         self.is_minibatch = self.full_size not in lengths.values()

@@ -145,8 +145,14 @@ def _distinct(fits: Gaussians, count: int) -> Gaussians:
     return fits.take(torch.stack(chosen))
 
 
+def is_saturated(found: Gaussians) -> bool:
+    """Whether every Gaussian sits on a mode of its own with real mass, so that more may exist."""
+    count = len(found.loc)
+    return len(_distinct(found, count).loc) == count and bool(found.log_mass.min() > -8)
+
+
 def cover(
-    log_density: LogDensity, starts: Tensor, count: int, full: bool, effort: float
+    log_density: LogDensity, starts: Tensor, count: int, full: bool, effort: float, num_draws: int
 ) -> Gaussians | None:
     """`count` Gaussians spread over the modes found from `starts`; None if all are impossible.
 
@@ -163,7 +169,7 @@ def cover(
         loc,
         scales.diag_embed() if full else scales,
         int(200 * effort),
-        8 if effort == 1 else 4,
+        num_draws,
     )
     fits = fits.take(fits.log_mass.isfinite() & fits.frame.flatten(1).isfinite().all(1))
     if not len(fits.loc):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..distributions import GaussianMixture, SoftmaxMixture
 from ..nn import MovingGaussians
+from ..transport.clusters import k_means
 from .modes import Gaussians, stretch
 
 
@@ -66,13 +67,25 @@ class GlobalMixture(PyroModule):
 
 
 class EncodedMixture(nn.Module):
-    """A mixture for each row, from a linear head on the user's encoder."""
+    """A mixture for each row, from a linear head on the user's encoder.
+
+    The components start spread over the unconstrained draws `prior`.
+    """
 
     def __init__(
-        self, encoder: nn.Module, rows: Sequence[Tensor], size: int, count: int, diagonal: bool
+        self, encoder: nn.Module, rows: Sequence[Tensor], prior: Tensor, count: int, diagonal: bool
     ) -> None:
         super().__init__()
-        self.encoder, self.family = encoder, MovingGaussians(count, (size,), diagonal=diagonal)
+        self.encoder, self.family = (
+            encoder,
+            MovingGaussians(count, prior.shape[1:], diagonal=diagonal),
+        )
+        self.family.calibrate(prior.unsqueeze(1), torch.zeros_like(prior))
+        z = (prior - self.family.centre) / self.family.unit
+        self.family.offsets = k_means(z.clamp(-5, 5), count, iterations=5)[0].to(
+            self.family.offsets
+        )
+        self.family.log_widths -= 1  # narrow, so that each keeps to its part of the prior
         with torch.no_grad():
             features = encoder(*rows)
         if not isinstance(features, Tensor) or features.dim() != 2 or len(features) != len(rows[0]):
@@ -89,6 +102,8 @@ class EncodedMixture(nn.Module):
         self, rows: Sequence[Tensor], batch_shape: Sequence[int]
     ) -> tuple[SoftmaxMixture, SoftmaxMixture]:
         """The mixtures, and a copy without gradients."""
-        outputs = self.head(self.encoder(*rows)).reshape(*batch_shape, -1)
+        outputs = self.head(self.encoder(*rows) / self.head.in_features**0.5).reshape(
+            *batch_shape, -1
+        )
         parts = self.family(outputs, outputs.new_zeros(1))
         return self.family.mixture(*parts), self.family.mixture(*(part.detach() for part in parts))  # type: ignore[return-value]

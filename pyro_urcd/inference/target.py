@@ -65,7 +65,7 @@ class Target:
             self._densities[packing] = Density(
                 self.model, call, example, fixed, plate=plate, plate_nesting=self.plate_nesting
             )
-        scores = self._densities[packing].evaluate(call, latents, fixed)[0]
+        scores = self._densities[packing].evaluate(call, latents, fixed)
         return scores + sum(
             part.reshape(*scores.shape, -1).sum(-1) for part in log_jacobians.values()
         )
@@ -87,7 +87,7 @@ class Target:
                 32 * count if cheap and runner.chunk_size >= 1024 else 4 * count if cheap else count
             )
             starts = torch.cat([initial, self._prior_draws(call, packing, initial, fixed, size)])
-            return cover(log_density, starts, count, full, 1 if cheap else 0.6)
+            return cover(log_density, starts, count, full, 1 if cheap else 0.6, 8 if cheap else 4)
 
     def _prior_draws(
         self, call: Call, packing: Packing, initial: Tensor, fixed: Values, size: int

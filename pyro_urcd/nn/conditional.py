@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from ..distributions.tensors import under_transform
+from . import regions
 from .arrays import as_numbers, narrow_columns, require_finite
 from .families import Family, Labels
 from .inputs import Argument, Signature
@@ -33,6 +34,8 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
         width: The width of the default network, a residual MLP.
         depth: Its number of hidden layers.
         members: How many default networks are trained side by side, and then pooled.
+        frequencies: How many learned waves of each feature the default network also sees. They
+            help where the outcome changes sharply with a feature.
 
     Attributes:
         history: The losses of the last `fit`, or None.
@@ -48,6 +51,7 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
         width: int = 64,
         depth: int = 3,
         members: int = 1,
+        frequencies: int = 0,
     ) -> None:
         nn.Module.__init__(self)
         if min(width, depth, members) < 1:
@@ -59,6 +63,8 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
                 "components must be a family such as MovingGaussians, got "
                 f"{type(components).__name__}"
             )
+        if members > 1 and components is not None and not components.can_pool:
+            raise ValueError(f"members must be 1 for {type(components).__name__}")
         if not isinstance(in_features, Signature):
             in_features = Signature([Argument("x", (in_features,))])
         self.signature, size = in_features, in_features.num_numbers
@@ -75,6 +81,7 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
                 width=width,
                 depth=depth,
                 members=members,
+                frequencies=frequencies,
                 num_levels=self.signature.num_levels,
             )
         )
@@ -93,12 +100,8 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
         joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
         if any(isinstance(value, Tensor) and value.dtype == torch.float64 for value in values):
             joined = joined.double()
-        logits, *moving = self.components(joined, self.trend(rows).to(joined.dtype))
-        if not moving:  # the members weight the same components
-            pooled = [logits.log_softmax(-1).logsumexp(0) - math.log(self.members)]
-        else:
-            logits = logits.log_softmax(-1) if self.members > 1 else logits
-            pooled = [part.movedim(0, 1).flatten(1, 2) for part in (logits, *moving)]
+        parts = self.components(joined, self.trend(rows).to(joined.dtype))
+        pooled = [part[0] for part in _pool(parts, self.members)]
         batch, bounds = features.shape[:-1], {}
         if self.signature.ceiling is not None:
             argument = self.signature.arguments[self.signature.ceiling]
@@ -112,6 +115,49 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
         """Pyro's name for calling the law. A tuple holds several arguments."""
         several = isinstance(context, tuple) and len(self.signature.arguments) > 1
         return self(*context) if several else self(context)
+
+    @torch.no_grad()
+    def interval(
+        self,
+        *args: Any,
+        coverage: float = 0.9,
+        calibration: Sequence[Any] | None = None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Tensor]:
+        """The ends of equal-tailed prediction intervals; for vectors, of each coordinate's.
+
+        Args:
+            coverage: The probability that an interval holds the outcome.
+            calibration: `(*inputs, y)` for rows that training did not see. The intervals are then
+                split-conformal: on exchangeable rows they cover at least this often on average,
+                however wrong the law is.
+        """
+        regions.check_coverage(coverage)
+        law = self(*args, **kwargs)
+        if calibration is None:
+            return regions.central_interval(law, coverage)
+        return regions.conformal_interval(law, self(*calibration[:-1]), calibration[-1], coverage)
+
+    @torch.no_grad()
+    def region(
+        self,
+        *args: Any,
+        coverage: float = 0.9,
+        calibration: Sequence[Any] | None = None,
+        **kwargs: Any,
+    ) -> regions.Region:
+        """The smallest sets with this coverage, which skip the gaps between modes.
+
+        The arguments are those of `interval`.
+        """
+        regions.check_coverage(coverage)
+        law = self(*args, **kwargs)
+        if calibration is None:
+            return regions.Region(law, regions.density_level(law, coverage))
+        held_out = self(*calibration[:-1])
+        return regions.Region(
+            law, regions.conformal_level(law, held_out, calibration[-1], coverage)
+        )
 
     @property
     def classes(self) -> list[Any]:
@@ -160,9 +206,21 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
             )
         return outputs.unsqueeze(0)
 
-    def member_laws(self, features: Tensor, shift: Tensor) -> Any:
-        """Each member's own law, for features `(members, B, d)` and their trend."""
-        return self.components.mixture(*self.components(self._outputs(features), shift))
+    def member_laws(self, features: Tensor, shift: Tensor, pool: int = 1) -> Any:
+        """The laws of teams of `pool` members, for features `(members, B, d)` and their trend."""
+        return self.components.mixture(
+            *_pool(self.components(self._outputs(features), shift), pool)
+        )
+
+
+def _pool(parts: Sequence[Tensor], size: int) -> Sequence[Tensor]:
+    """Join the mixtures `(members, B, N, *)` of each `size` members in a row, in equal shares."""
+    if size == 1:
+        return parts
+    logits, *moving = (part.unflatten(0, (-1, size)) for part in parts)
+    if not moving:  # the members weight the same components
+        return [logits.log_softmax(-1).logsumexp(1) - math.log(size)]
+    return [part.movedim(1, 2).flatten(2, 3) for part in (logits.log_softmax(-1), *moving)]
 
 
 def read_rows(x: Any, module: nn.Module | None) -> Tensor:

@@ -20,12 +20,14 @@ class Family(nn.Module):
         event_shape: The shape of one outcome.
         num_shifts: How many coordinates move with the law's linear trend.
         has_likelihood: Whether `log_prob` is finite on outcomes that were not seen.
+        can_pool: Whether several members' mixtures can be joined into one.
     """
 
     num_outputs: int
     event_shape: torch.Size
     num_shifts = 0
     has_likelihood = True
+    can_pool = True
 
     def forward(self, outputs: Tensor, shift: Tensor) -> tuple[Tensor, ...]:
         """The logits `(..., N)`, then any parameters `(..., N, *)` that move with the input."""

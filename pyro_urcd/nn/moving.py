@@ -29,7 +29,7 @@ _MAX_CORRELATED = 256  # beyond it, a covariance for each input and component is
 _MAX_MOVING_CORRELATIONS = 12  # beyond it, each component learns one set for all inputs
 
 
-class _Moving(Family):
+class Moving(Family):
     """Components at `trend + centre + unit · (m(x) + s(x) · offsetₙ(x))`.
 
     The location m and spread s are common to all components, which share what they learn.
@@ -120,7 +120,7 @@ class _Moving(Family):
             self.offsets = sort(points[:, 0])[ranks.long()].unsqueeze(1).to(self.offsets)
 
 
-class MovingAtoms(_Moving):
+class MovingAtoms(Moving):
     """Equally weighted atoms that move with the input. They are fitted by a transport loss.
 
     Args:
@@ -159,7 +159,7 @@ class MovingAtoms(_Moving):
         return EmpiricalMixture(logits, atoms, len(self.event_shape), validate_args=False)
 
 
-class MovingGaussians(_Moving):
+class MovingGaussians(Moving):
     """Gaussians whose weights, means and covariances move with the input.
 
     Args:
@@ -198,6 +198,7 @@ class MovingGaussians(_Moving):
         )
         self.log_widths: Tensor = nn.Buffer((widths / size**0.5).unsqueeze(1))
         self.floor: Tensor = nn.Buffer(torch.full((size,), 1e-5))
+        self.widening: Tensor = nn.Buffer(torch.ones(()))  # `fit` sets it on held-out rows
         if pairs:
             self.mixing: Tensor = nn.Buffer(torch.eye(size))
             self.couplings = nn.Parameter(torch.zeros(num_components, pairs))
@@ -225,15 +226,7 @@ class MovingGaussians(_Moving):
             )
         self.floor = floor.to(self.floor)
         if not self.diagonal:
-            clipped = residuals.clamp(-10, 10)
-            moments = clipped.T @ clipped / len(clipped)
-            pull = (
-                min(self.num_shifts / len(clipped), 1.0)
-                if len(clipped) < 4 * self.num_shifts
-                else 0.0
-            )
-            moments = torch.lerp(moments, moments.diag().diag(), pull) + torch.diag(floor**2 + 1e-6)
-            mixing = torch.linalg.cholesky(moments)
+            mixing = correlation_factor(residuals, floor)
             self.mixing, residuals = mixing.to(self.mixing), residuals @ invert_lower(mixing).T
             self.floor = (floor / mixing.diag()).to(self.floor)
         self._start_at(residuals)
@@ -249,7 +242,7 @@ class MovingGaussians(_Moving):
         common, log_spread = rest[3].unsqueeze(-2), rest[4].unsqueeze(-2).clamp(-20, 20)
         places = torch.addcmul(common, log_spread.exp(), offsets + self.offsets)
         widths = (log_widths + self.log_widths + log_spread).clamp(-20, 20).exp()
-        widths = torch.hypot(widths, self.floor)
+        widths = torch.hypot(widths * self.widening, self.floor)
         if self.diagonal:
             loc = self.centre + torch.addcmul(shift.unsqueeze(-2), places, self.unit)
             return logits, loc, widths * self.unit
@@ -284,6 +277,16 @@ class MovingGaussians(_Moving):
         else:
             base = GaussianMixture(logits, loc, whitening=spread, validate_args=False)
         return base if transform is None else TransformedMixture(base, transform, False)
+
+
+def correlation_factor(residuals: Tensor, floor: Tensor | float) -> Tensor:
+    """A Cholesky factor of standardised residuals' covariance, which outliers cannot sway."""
+    clipped, (count, size) = residuals.clamp(-10, 10), residuals.shape
+    moments = clipped.T @ clipped / count
+    moments = torch.lerp(
+        moments, moments.diag().diag(), min(size / count, 1.0) if count < 4 * size else 0.0
+    )
+    return torch.linalg.cholesky(moments + torch.eye(size).to(moments) * (floor**2 + 1e-6))
 
 
 def _ties(values: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ from torch.distributions import constraints
 from ..nn import ConditionalMixture, Family, Labels
 from ..nn.inputs import Signature
 from ..seeding import draw_seed, seeded
-from ..training.fitting import build_law, train_law
+from ..training.law_training import build_law, train_law
 from .blocks import OUTCOME, Blocks
 from .call import Call
 from .ensemble import as_model

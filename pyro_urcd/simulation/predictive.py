@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from ..nn import ConditionalMixture
-from ..training.fitting import build_law, train_law
+from ..training.law_training import build_law, train_law
 from .report import Report
 from .runner import Values
 from .task import Task

@@ -46,6 +46,7 @@ class Program:
         targets: The sites to be predicted at new rows; they may be named by a function of the
             inspected sites. Without any, the rows may be the training rows.
         inputs: Arguments known to hold rows.
+        data: Conditioned sites that are known to be data, and so are never held.
 
     Attributes:
         sites: The model's sites in execution order.
@@ -65,6 +66,7 @@ class Program:
         keep: Collection[str] = (),
         targets: Callable[[Mapping[str, Site]], list[str]] | None = None,
         inputs: Collection[str] = (),
+        data: Collection[str] = (),
     ) -> None:
         self.model, self.guide = model, guide
         self._inspect_first_that_runs(call, posterior_samples)
@@ -96,7 +98,7 @@ class Program:
         used = {parent for site in self.sites.values() for parent in site.parents}
         self.held = {
             n for n in conditioned if n in read or (n in used and not self.sites[n].parents)
-        } - set(self.targets)
+        } - {*self.targets, *data}
         self._history = {name for name in observed if name in keep}
         self.held |= self._history
         self._data = {

@@ -12,7 +12,7 @@ import pyro.distributions as dist
 import torch
 from pyro.poutine.condition_messenger import ConditionMessenger
 from pyro.poutine.messenger import Messenger
-from pyro.poutine.runtime import _PYRO_STACK
+from pyro.poutine.runtime import _DIM_ALLOCATOR, _PYRO_STACK
 from pyro.poutine.subsample_messenger import SubsampleMessenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
@@ -25,6 +25,13 @@ from .vectorize import replaced
 
 RETURN = "_RETURN"
 Kind = Literal["latent", "observed", "conditioned", "deterministic", "factor"]
+
+
+@contextmanager
+def blocked() -> Iterator[None]:
+    """Hide a run from the handlers and the plates that are active around it."""
+    with pyro.poutine.block(), replaced(_DIM_ALLOCATOR, "_stack", []):
+        yield
 
 
 @contextmanager
@@ -53,7 +60,7 @@ def isolated(call: Call, *code: Any, whole_plates: bool = True) -> Iterator[None
     saved, store = [buffer.clone() for buffer in statistics], pyro.get_param_store()
     with (
         store.scope(store.get_state()),
-        pyro.poutine.block(),
+        blocked(),
         replaced(
             SubsampleMessenger, "_subsample", staticmethod(whole if whole_plates else subsample)
         ),
@@ -67,14 +74,14 @@ def isolated(call: Call, *code: Any, whole_plates: bool = True) -> Iterator[None
 
 
 def kind_of(msg: Any) -> Kind:
+    conditions = (m for m in _PYRO_STACK if isinstance(m, ConditionMessenger))
+    if msg["is_observed"] and any(msg["name"] in m.data for m in conditions):
+        return "conditioned"
     if msg["infer"].get("_deterministic"):
         return "deterministic"
     if isinstance(msg["fn"], dist.Unit):
         return "factor"
-    if not msg["is_observed"]:
-        return "latent"
-    conditions = (m for m in _PYRO_STACK if isinstance(m, ConditionMessenger))
-    return "conditioned" if any(msg["name"] in m.data for m in conditions) else "observed"
+    return "observed" if msg["is_observed"] else "latent"
 
 
 def free(msg: Any) -> None:
@@ -150,6 +157,8 @@ class Site:
         reads: What its distribution was computed from.
         data: What its observed value was computed from.
         plates: The dimension of each vectorised plate around it, by name.
+        is_reweighted: Whether its density is masked or scaled.
+        observation: The data that `value` stands in for.
     """
 
     kind: Kind
@@ -158,6 +167,8 @@ class Site:
     reads: Sources = frozenset()
     data: Sources = frozenset()
     plates: dict[str, int] = field(default_factory=dict)
+    is_reweighted: bool = False
+    observation: Any = None
 
     @property
     def parents(self) -> set[str]:
@@ -204,7 +215,10 @@ class Inspector(Messenger):
         base = getattr(fn, "base_dist", fn)
         if kind == "observed" and isinstance(base, dist.Delta) and site.data <= site.reads:
             site.kind = "deterministic"  # the older way to record a value
-        self.sites[name] = site
+        masked = msg["mask"] is not None or isinstance(fn, dist.MaskedDistribution)
+        scaled = isinstance(msg["scale"], Tensor) or msg["scale"] != 1
+        site.is_reweighted = (masked or scaled) and not msg["infer"].get("_deterministic")
+        self.sites[name], site.observation = site, msg["value"]
         if site.kind == "observed" and not self.keep_data:
             free(msg)
         elif kind == "latent" and msg["value"] is None:

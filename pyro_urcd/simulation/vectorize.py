@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import dirichlet
+from torch.distributions import Distribution, dirichlet
 from torch.overrides import TorchFunctionMode
 
 _EMPTY = {torch.empty, torch.empty_like, Tensor.new_empty}
@@ -21,6 +21,7 @@ _FILLED = {
     for name in ("zeros", "ones", "full")
     for owner, form in ((torch, "{}"), (torch, "{}_like"), (Tensor, "new_{}"))
 } | {Tensor.clone}
+_STRICT = {torch.poisson: 1e18, torch.bernoulli: 1.0}
 _WITHOUT_RULE = {torch._standard_gamma, torch._sample_dirichlet}
 # These modules branch on whether parameters are valid, which must hold for every draw.
 _VALIDATORS = {"torch.distributions.constraints", "torch.distributions.geometric"}
@@ -60,6 +61,12 @@ class _PerDraw(TorchFunctionMode):
                 return _WholeBatch.apply(func, args[0], self.marker)
             if func is Tensor.__bool__ and sys._getframe(1).f_globals["__name__"] in _VALIDATORS:
                 return bool(torch._is_all_true(args[0]))
+            if func in _STRICT and not kwargs and not Distribution._validate_args:
+                # One overflowed draw would otherwise stop them all.
+                valid = (args[0] >= 0) & (args[0] <= _STRICT[func])
+                return func(torch.where(valid, args[0], 0), *args[1:]).masked_fill(
+                    ~valid, torch.nan
+                )
             result = func(*args, **kwargs or {})
             if func in _EMPTY or (
                 func is Tensor.new and args[1:] and isinstance(args[1], int | torch.Size)

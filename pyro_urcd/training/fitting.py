@@ -1,7 +1,8 @@
 """`fit`: a conditional law from data, with no tuning."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -9,17 +10,15 @@ from torch import Tensor, nn
 from torch.distributions import constraints
 
 from ..nn import ConditionalMixture, Family
-from ..nn.arrays import as_numbers, require, require_finite
 from ..nn.conditional import read_rows
 from ..nn.inputs import Argument, Signature
-from ..nn.scaling import thin
-from ..seeding import seeded
-from . import objectives
-from .loop import train
+from ..seeding import draw_seed, seeded
+from .law_training import build_law, default_plan, train_law
 from .objectives import Objective
-from .outcomes import default_family, read_outcomes
-from .plan import Plan, plan_for
-from .rows import Batch, Rows
+from .outcomes import read_outcomes
+from .plan import FOLDS, Plan, variants
+
+_TRIAL_STEPS = 250
 
 
 def fit(
@@ -53,9 +52,10 @@ def fit(
         components: A family in place of the default, such as `MovingAtoms()`.
         feature_map: A module from raw rows of x to features. It is trained with the law.
         law: A `ConditionalMixture` to train in place. One fitted before keeps its scaling.
-        objective: The loss. By default `objectives.likelihood`, or `objectives.transport`
-            for bare atoms.
-        steps: The most gradient steps to take; by default it depends on the data's size.
+        objective: A loss from `objectives`, or your own. By default `blended` for one real
+            outcome at each input, `transport` for bare atoms, and otherwise `likelihood`.
+        steps: The most gradient steps to take. By default it depends on the data's size, and
+            short trials first choose the law's size; this and `max_time` skip them.
         max_time: A limit on the seconds of training, which makes the result depend on timing.
         progress: Whether to show a bar. By default, on terminals and in notebooks.
         seed: Makes the fit repeatable, and leaves the global random state alone.
@@ -71,15 +71,40 @@ def fit(
     outcomes, names = read_outcomes(y, draws, getattr(family, "names", None))
     categorical = [categorical] if isinstance(categorical, str | int) else list(categorical)
     argument = Argument.describe("x", x, categorical)
+    plan = None
     with seeded(seed):
         if law is None:
-            signature = Signature(
-                [argument if feature_map is None else _mapped(argument, x, feature_map)]
-            )
-            law = build_law(signature, outcomes, support, names, components, feature_map)
+            signature = Signature([argument if feature_map is None else _mapped(argument, x, feature_map)])
+            if components is feature_map is steps is max_time is None and outcomes.shape[1] == 1:
+                plan = _choose_plan(signature, x, outcomes, support, names, sample_weight, objective)
+            law = build_law(signature, outcomes, support, names, components, feature_map, plan=plan)
         elif law.history is None and law.signature.arguments[0].columns is None:
             law.signature.arguments[0].columns = argument.columns
-        return train_law(law, [x], outcomes, sample_weight, objective, steps, max_time, progress)
+        return train_law(law, [x], outcomes, sample_weight, objective, steps, max_time, progress, plan)
+
+
+def _choose_plan(signature: Signature, x: Any, outcomes: Tensor, support: Any, names: Any, *training: Any) -> Plan:
+    """Try each variant briefly, with few members and the same folds, and keep those that help."""
+    plan, seed = default_plan(signature, outcomes), draw_seed()
+    steps = max(_TRIAL_STEPS, plan.schedule.steps // 15)
+
+    def trial(candidate: Plan) -> tuple[float, bool]:
+        schedule = dataclasses.replace(candidate.schedule, steps=steps)
+        candidate = candidate._replace(members=min(candidate.members, FOLDS), schedule=schedule)
+        law = build_law(signature, outcomes, support, names, plan=candidate)
+        with seeded(seed):
+            history = train_law(law, [x], outcomes, *training, progress=False, plan=candidate).history
+        if history.stopped == "interrupted":
+            raise KeyboardInterrupt
+        return min(history.validation), hasattr(law.components, "num_components")
+
+    best, has_components = trial(plan)
+    for change in variants(plan, signature.num_numbers)[: None if has_components else -1]:
+        loss = trial(plan._replace(**change))[0]  # type: ignore[arg-type]
+        # Chance alone moves the validation loss, and more components cost time.
+        if loss < best - (0.15 + 8 / math.sqrt(len(outcomes))) * ("num_components" in change):
+            plan, best = plan._replace(**change), loss  # type: ignore[arg-type]
+    return plan
 
 
 def _mapped(argument: Argument, x: Any, feature_map: nn.Module) -> Argument:
@@ -93,156 +118,3 @@ def _mapped(argument: Argument, x: Any, feature_map: nn.Module) -> Argument:
     return Argument("x", (features.shape[1],), argument.columns)
 
 
-def _plan(signature: Signature, outcomes: Tensor) -> Plan:
-    num_features = signature.num_numbers + len(signature.num_levels)
-    return plan_for(len(outcomes), outcomes.shape[1], num_features, outcomes[0, 0].numel())
-
-
-def build_law(
-    signature: Signature,
-    outcomes: Tensor,
-    support: Any = None,
-    names: list[Any] | None = None,
-    components: Family | None = None,
-    feature_map: nn.Module | None = None,
-    kind: type[ConditionalMixture] = ConditionalMixture,
-) -> Any:
-    """An untrained law of the size that suits outcomes `(n, S, *event)`."""
-    plan = _plan(signature, outcomes)
-    if components is None:
-        components = default_family(outcomes, names, support, plan.num_components)
-    # Members that shared a trained feature map would see each other's validation rows.
-    members = 1 if _trains(feature_map) else plan.members
-    return kind(
-        signature,
-        components,
-        feature_map=feature_map,
-        width=plan.width,
-        depth=plan.depth,
-        members=members,
-    )
-
-
-def _trains(module: nn.Module | None) -> bool:
-    return module is not None and any(p.requires_grad for p in module.parameters())
-
-
-def _row_weights(sample_weight: Any, size: int) -> Tensor:
-    if sample_weight is None:
-        return torch.ones(size)
-    weights = as_numbers("sample_weight", sample_weight).detach().double()
-    if weights.shape != (size,):
-        raise ValueError(f"sample_weight must have shape ({size},), got {tuple(weights.shape)}")
-    require_finite(weights, "sample_weight")
-    require(weights >= 0, "sample_weight", "is negative")
-    if not weights.any():
-        raise ValueError("sample_weight is zero in every row")
-    return (weights / weights.max()).to(torch.get_default_dtype())
-
-
-def train_law(
-    law: ConditionalMixture,
-    values: Sequence[Any],
-    outcomes: Tensor,
-    sample_weight: Any = None,
-    objective: Objective | None = None,
-    steps: int | None = None,
-    max_time: float | None = None,
-    progress: bool | None = None,
-) -> ConditionalMixture:
-    """Calibrate a new law, train it on `outcomes` at the arguments `values`, and freeze it."""
-    family, plan = law.components, _plan(law.signature, outcomes)
-    if outcomes.shape[2:] != family.event_shape:
-        raise ValueError(
-            f"each outcome has shape {tuple(outcomes.shape[2:])}, but the components have "
-            f"{tuple(family.event_shape)}"
-        )
-    if len(values[0]) != len(outcomes):
-        raise ValueError(
-            f"x has {len(values[0])} rows but the outcomes have {len(outcomes)}, so row "
-            f"{min(len(values[0]), len(outcomes))} has no partner"
-        )
-    weights = _row_weights(sample_weight, len(outcomes))
-    if weights.count_nonzero() < 2:
-        raise ValueError("x needs at least 2 rows, since one sample is held out for validation")
-    if objective is None:
-        objective = objectives.likelihood if family.has_likelihood else objectives.transport
-    if objective is objectives.likelihood and not family.has_likelihood:
-        raise ValueError(
-            "bare atoms have no likelihood: give them a bandwidth, or use the transport objective"
-        )
-    schedule = dataclasses.replace(
-        plan.schedule, steps=plan.schedule.steps if steps is None else steps, max_time=max_time
-    )
-    if isinstance(values[0], Tensor):
-        law.to(values[0].device)
-    for name in law._resting:
-        law.get_parameter(name).requires_grad_()
-    try:
-        rows = _rows(law.eval(), values, outcomes, weights)
-
-        def total_loss(batch: Batch) -> Tensor:
-            features = (
-                law.featurize([batch.inputs.flatten(0, 1)]).unflatten(0, batch.weights.shape)
-                if _trains(law.feature_map)
-                else batch.inputs
-            )
-            return (
-                objective(law.member_laws(features, batch.shift), batch.draws) * batch.weights
-            ).sum()
-
-        held_out = rows.validation(4 * plan.batch_size, 4 * plan.num_draws)
-        mass = sum(batch.weights.sum() for batch in held_out)
-
-        def validate() -> Tensor:
-            with seeded(0):  # a random objective compares checkpoints on equal terms
-                return torch.stack([total_loss(batch) for batch in held_out]).sum() / mass
-
-        batches = rows.training(plan.batch_size, plan.num_draws)
-        law.history = train(
-            law, batches, lambda b: total_loss(b) / b.weights.numel(), validate, schedule, progress
-        )
-        law._resting = [name for name, p in law.named_parameters() if p.requires_grad]
-    finally:
-        for name in law._resting:
-            law.get_parameter(name).requires_grad_(False)
-    return law
-
-
-@torch.no_grad()
-def _rows(
-    law: ConditionalMixture, values: Sequence[Any], outcomes: Tensor, weights: Tensor
-) -> Rows:
-    """Calibrate the law if it is new, and lay out the data as it trains on them."""
-    device, mapped = law.trend.weight.device, _trains(law.feature_map)
-    draws = law.components.prepare(outcomes.to(device, torch.float64))
-    if mapped:
-        inputs, codes = law.read_rows(values[0]), None
-    else:
-        inputs, codes = law.raw_features(values)
-    weights = weights.to(device)
-    if not weights.all():  # rows without weight must not sway the scaling either
-        kept = weights > 0
-        inputs, draws, weights = inputs[kept], draws[kept], weights[kept]
-        codes = None if codes is None else codes[kept]
-    if law.history is None:
-        law.standardize.calibrate(law.raw_features([thin(inputs, 2048)])[0] if mapped else inputs)
-    if codes is not None:
-        inputs = torch.cat(
-            [
-                law.scaled(*part)
-                for part in zip(inputs.split(2**16), codes.split(2**16), strict=True)
-            ]
-        )
-    shift = (
-        law.trend.weight.new_zeros(len(draws), law.components.num_shifts)
-        if mapped
-        else law.trend(inputs)
-    )
-    if law.history is None:
-        locations = law.components.locations(draws)
-        if locations is not None and not mapped:
-            shift = law.trend.calibrate(inputs, locations.mean(1))
-        law.components.calibrate(draws, shift)
-    dtype = torch.promote_types(shift.dtype, law.components.dtype)
-    return Rows(inputs, shift, draws.to(dtype), weights, law.members)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..distributions import EmpiricalMixture
+from ..distributions import EmpiricalMixture, scores
 from ..transport.distance import between
 from ..transport.line import sort
 from ..transport.measures import from_atoms, from_samples, is_atomic
@@ -17,6 +17,11 @@ Objective = Callable[[Any, Tensor], Tensor]
 def likelihood(law: Any, draws: Tensor) -> Tensor:
     """The mean negative log-likelihood."""
     return -law.log_prob(draws).mean(0)
+
+
+def crps(law: Any, draws: Tensor) -> Tensor:
+    """The mean continuous ranked probability score. For vectors it sees only the marginals."""
+    return scores.crps(law, draws).mean(0)
 
 
 def transport(law: Any, draws: Tensor) -> Tensor:
@@ -36,3 +41,15 @@ def transport(law: Any, draws: Tensor) -> Tensor:
     quantiles = law.icdf(levels.reshape(-1, *(1 for _ in law.batch_shape)))
     gaps = (quantiles - sort(draws.movedim(0, -1)).movedim(-1, 0)).abs().mean(0)
     return gaps.reshape(law.batch_shape)
+
+
+def blended(law: Any, draws: Tensor) -> Tensor:
+    """The likelihood plus ten times the log of the batch's mean CRPS. Both are proper scores.
+
+    The likelihood alone excuses a poor fit by widening the law; the CRPS alone neglects tails.
+    """
+    errors = crps(law, draws)
+    usual = errors.detach().mean()
+    return likelihood(law, draws) + 10 * (
+        errors / usual - 1 + usual.log()
+    )

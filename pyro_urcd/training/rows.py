@@ -1,4 +1,4 @@
-"""Batches from rows held in memory, with a validation fold for each member."""
+"""Batches from rows held in memory, with validation folds."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -19,10 +19,10 @@ class Batch(NamedTuple):
 
 
 class Rows:
-    """Each member holds out a different tenth of the rows, so together they learn from all."""
+    """Each team of members holds out a different tenth of the rows, so together they see all."""
 
     def __init__(
-        self, inputs: Tensor, shift: Tensor, draws: Tensor, weights: Tensor, members: int
+        self, inputs: Tensor, shift: Tensor, draws: Tensor, weights: Tensor, members: int, team: int
     ) -> None:
         if draws[0, 0].numel() == 1 and draws.shape[1] > 1:
             # Evenly spaced picks from sorted draws are a stratified sample.
@@ -30,9 +30,9 @@ class Rows:
         self.inputs, self.shift, self.draws = inputs, shift, draws
         self.weights = weights / weights.mean()
         size = len(draws)
-        held = min(max(size // 10, 1), max(10_000 // members, 1))
+        held = min(max(size // 10, 1), max(10_000 * team // members, 1))
         order = torch.randperm(size, device=draws.device)
-        folds = torch.stack([order.roll(-member * held) for member in range(members)])
+        folds = torch.stack([order.roll(-(member // team) * held) for member in range(members)])
         self.validation_rows, self.training_rows = folds[:, :held], folds[:, held:]
 
     def _batch(self, rows: Tensor, num_draws: int) -> Batch:
@@ -48,9 +48,11 @@ class Rows:
         """An endless stream of shuffled epochs."""
         size = self.training_rows.shape[1]
         while True:
-            order = torch.randperm(size, device=self.draws.device)
-            for part in order.tensor_split(max(round(size / batch_size), 1)):
-                yield self._batch(self.training_rows[:, part], num_draws)
+            shuffled = [
+                rows[torch.randperm(size, device=rows.device)] for rows in self.training_rows
+            ]
+            for rows in torch.stack(shuffled).tensor_split(max(round(size / batch_size), 1), 1):
+                yield self._batch(rows, num_draws)
 
     def validation(self, batch_size: int, num_draws: int) -> list[Batch]:
         return [self._batch(rows, num_draws) for rows in self.validation_rows.split(batch_size, 1)]

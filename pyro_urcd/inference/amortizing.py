@@ -1,0 +1,220 @@
+"""`amortize`: train once on a model's simulations, and then answer any data set."""
+
+import copy
+import dataclasses
+import time
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..nn import Chain, MovingGaussians
+from ..seeding import draw_seed, seeded
+from ..simulation.call import Call
+from ..simulation.simulating import as_names, require_count
+from ..training.loop import History, Schedule, train
+from .amortized import AmortizedGuide
+from .datasets import DataLayout
+from .estimator import Estimator
+from .groups import find_groups
+from .problem import Problem
+from .sources import Pairs, Source
+
+FAMILIES = ("joint", "chain")
+_MAX_CHAIN = 16  # beyond it a chain is too slow to be worth trying
+_SLOW_BUDGET = 20_000  # simulations, by default, of a model that runs one at a time
+
+
+def amortize(
+    model: Callable[..., Any],
+    *args: Any,
+    sites: Collection[str] = (),
+    observed: Collection[str] = (),
+    encoder: str | nn.Module | None = None,
+    family: str | None = None,
+    num_simulations: int | None = None,
+    simulations: Mapping[str, Any] | None = None,
+    model_kwargs: Mapping[str, Any] | None = None,
+    steps: int | None = None,
+    max_time: float | None = None,
+    progress: bool | None = None,
+    seed: int | None = None,
+) -> AmortizedGuide:
+    """Train a guide on the model's own simulations. Ctrl-C keeps the best weights so far.
+
+    Args:
+        model: A Pyro model. If an observed site is deterministic, it needs no density.
+        *args: Example arguments, whose data show which sites are observed and in what shape.
+            Or one function without arguments that draws such a tuple, so that covariates
+            and the number of rows vary.
+        sites: The latents to infer. Correction needs all of them, the default.
+        observed: Further sites to treat as observed, such as a `pyro.deterministic` one.
+        encoder: "flat", "set", "series", or a module from data `(B, *site shape)` to features
+            `(B, k)`. By default it is chosen from the model's structure.
+        family: "joint" for one Gaussian mixture, "chain" for one for each coordinate given the
+            earlier ones. By default a short trial of both decides.
+        num_simulations: A fixed budget, for a costly model. By default every step sees fresh
+            simulations; a model that cannot be vectorised gets 20,000.
+        simulations: Draws of the latent and observed sites from the prior, to train on instead.
+        model_kwargs: The model's keyword arguments.
+        steps: The most gradient steps.
+        max_time: A limit on the seconds of training, which makes the result depend on timing.
+        progress: Whether to show a bar. By default, on terminals and in notebooks.
+        seed: Makes the guide repeatable, and leaves the global random state alone.
+    """
+    if family not in (None, *FAMILIES):
+        raise ValueError(f"family must be one of {FAMILIES}, got {family!r}")
+    function = (
+        args[0]
+        if len(args) == 1 and callable(args[0]) and not isinstance(args[0], nn.Module)
+        else None
+    )
+    if simulations is not None and (num_simulations is not None or function is not None):
+        raise ValueError(
+            "simulations cannot go with num_simulations, or with a function that draws the "
+            "arguments"
+        )
+    start = time.monotonic()
+
+    def draw_call() -> Call:
+        drawn = args if function is None else function()
+        return Call.bind(model, drawn if isinstance(drawn, tuple) else (drawn,), model_kwargs)
+
+    with seeded(draw_seed() if seed is None else seed):
+        calls = [draw_call() for _ in range(1 if function is None else 200)]
+        example = max(calls, key=lambda call: sum(t.numel() for t in call.tensors.values()))
+        problem = Problem(model, example, as_names(observed), as_names(sites), function is not None)
+        datasets = DataLayout(problem, calls if function else [], encoder)
+        source = Source(problem, datasets, function and draw_call)
+        fresh = simulations is None and num_simulations is None and problem.simulator.vectorized
+        if simulations is not None:
+            pool = source.read(simulations)
+        elif fresh:
+            numbers = sum(problem.sites[name].value.numel() for name in problem.observed)
+            pool = source.simulate(min(max(2**23 // numbers, 4096), 2**15))
+        else:
+            pool = source.simulate(
+                require_count(
+                    "num_simulations", _SLOW_BUDGET if num_simulations is None else num_simulations
+                )
+            )
+        schedule = _schedule(problem, len(pool.vectors), fresh, steps, max_time)
+        guide = _train(source, pool, fresh, family, schedule, start, progress)
+    if guide.failure_rate > 0.001:
+        warnings.warn(
+            f"{source.num_failed} of {source.num_runs} simulations gave NaN or overflowed, and "
+            "were left out",
+            stacklevel=2,
+        )
+    return guide
+
+
+def _schedule(
+    problem: Problem, size: int, fresh: bool, steps: int | None, max_time: float | None
+) -> Schedule:
+    import os
+
+    def e(k, d):
+        return type(d)(os.environ.get(k, d))
+
+    if fresh:  # correction makes up for a shorter training
+        return Schedule(
+            (4000 if problem.has_density else 12_000) if steps is None else steps,
+            e("LR", 3e-3),
+            0.0,
+            max_time,
+            200,
+        )
+    usual = min(max(size // 4, 1000), 12_000)
+    return Schedule(
+        e("T", usual) if steps is None else steps,
+        e("LR", 5e-3),
+        e("WD", 0.3) * 1e4 / max(size, 3000),
+        max_time,
+        min(max(size // 100, 10), 200),
+        12,
+    )
+
+
+def _loss(estimator: Estimator, pairs: Pairs) -> Tensor:
+    """The negative log-density; it grows only slowly for pairs that lie far out in the prior."""
+    losses = -estimator(pairs.data).log_prob(pairs.vectors)
+    limit = losses.detach().nanmedian() + 20 + 2 * pairs.vectors.shape[1]
+    return (losses.minimum(limit) + (losses - limit).clamp(min=0).log1p()).nan_to_num(0, 0).mean()
+
+
+def _train(
+    source: Source,
+    pool: Pairs,
+    fresh: bool,
+    family: str | None,
+    schedule: Schedule,
+    start: float,
+    progress: bool | None,
+) -> AmortizedGuide:
+    problem, datasets, layout = source.problem, source.datasets, source.layout
+    usual = pool._replace(data=datasets.with_smaller_sets(pool.data))
+    held = min(len(pool.vectors) // 10, 3000)
+    validation, training = usual.take(slice(held)), pool.take(slice(held, None))
+    groups = find_groups(problem, layout) if datasets.kind == "flat" else None
+    size = layout.size if groups is None else len(groups.shared)
+    cost = max(
+        pool.data.rows.shape[1] * (datasets.kind != "flat"),
+        0 if groups is None else 2 * len(groups.local),
+    )
+    batch_size = min(512 if fresh else 256, max(2**14 // max(cost, 1), 64))
+    batches = source.batches(training, batch_size, fresh)
+
+    def build(name: str) -> Estimator:
+        components = (
+            Chain(8, (size,))
+            if name == "chain"
+            else MovingGaussians(10 if size <= 6 else 4, (size,), diagonal=size > 64)
+        )
+        encoder = copy.deepcopy(datasets.encoder(pool.data)).to(pool.vectors.device)
+        return Estimator(
+            encoder, components, groups, *usual.take(slice(held, None)), width=128 if fresh else 64
+        )
+
+    def run(estimator: Estimator, share: float, time_share: float) -> History:
+        left = (
+            None
+            if schedule.max_time is None
+            else max(schedule.max_time - (time.monotonic() - start), 0.1) * time_share
+        )
+        own = dataclasses.replace(
+            schedule, steps=max(int(share * schedule.steps), 1), max_time=left
+        )
+        return train(
+            estimator,
+            batches,
+            lambda pairs: _loss(estimator, pairs),
+            lambda: _loss(estimator, validation),
+            own,
+            progress,
+        )
+
+    names = [family] if family else list(FAMILIES[: 1 + (1 < size <= _MAX_CHAIN)])
+    estimators, histories = {name: build(name) for name in names}, {}
+    for name in names if len(names) > 1 else ():
+        histories[name] = run(estimators[name], min(0.25, 600 / schedule.steps), 0.12)
+        if histories[name].stopped == "interrupted":
+            break
+    # The joint mixture is quicker to draw from, so the chain must be clearly better.
+    family = min(
+        histories,
+        key=lambda n: min(histories[n].validation) + 0.03 * (n == "chain"),
+        default=names[0],
+    )
+    interrupted = any(history.stopped == "interrupted" for history in histories.values())
+    history = histories[family] if interrupted else run(estimators[family], 1, 1)
+    guide = AmortizedGuide(
+        problem, layout, datasets, estimators[family], usual.data.take(slice(4000))
+    ).eval()
+    guide.history, guide.family, guide.failure_rate = (
+        history,
+        family,
+        source.num_failed / source.num_runs,
+    )
+    return guide

@@ -1,0 +1,310 @@
+"""An inference problem as a model states it: what is observed, what is latent, and how to draw."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from ..distributions.tensors import broadcast_shapes
+from ..nn.arrays import as_numbers, require_finite
+from ..simulation.call import Call
+from ..simulation.dataflow import tensors_in, touched
+from ..simulation.program import Program
+from ..simulation.runner import Runner, Values
+from ..simulation.sites import Inspector, isolated
+from . import coding
+from .density import Density, Scoring, unvalidated
+
+
+class _Done(Exception):
+    """Ends a run once every latent has its value, before a costly simulator starts."""
+
+
+class Problem:
+    """The sites of a model at example arguments.
+
+    Attributes:
+        observed: The observed sites, in execution order.
+        latents: The latent sites to be inferred.
+        has_density: Whether importance weights can be computed.
+        is_static: Whether the latents' supports are the same in every run.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        call: Call,
+        observed: Collection[str],
+        wanted: Collection[str],
+        arguments_vary: bool,
+    ) -> None:
+        self.model, self.call = model, call
+        with self.running(call):
+            self.program = program = _program(model, call, observed)
+        self.call, self.sites = program.call, program.sites
+        if unknown := [name for name in observed if name not in self.sites]:
+            raise ValueError(f"observed names {unknown}, but the model has {list(self.sites)}")
+        self.observed = [
+            name
+            for name, site in self.sites.items()
+            if name in observed
+            or (site.kind in ("observed", "conditioned") and name not in program.held)
+            or (site.kind == "deterministic" and name in self._unread_arguments())
+        ]
+        if not self.observed:
+            raise ValueError(
+                "the model observes nothing at these arguments; pass example data to its obs=, "
+                "or name sites with observed="
+            )
+        everything = [n for n, s in self.sites.items() if s.kind == "latent" and n not in observed]
+        if unknown := [name for name in wanted if name not in everything]:
+            raise ValueError(
+                f"sites names {unknown}, but the model's latent sites are {everything}"
+            )
+        self.latents = [name for name in everything if name in (wanted or everything)]
+        if not self.latents:
+            raise ValueError("the model has no latent site to infer")
+        scorable = all(self.can_score(name) for name in everything + self.observed)
+        self.has_density = scorable and self.latents == everything
+        self.is_static = not any(self._support_moves(name, arguments_vary) for name in self.latents)
+        self._refuse_unsupported()
+        self._densities: dict[Any, Density] = {}
+        self._runners: dict[str, Runner] = {}
+
+    @contextlib.contextmanager
+    def running(self, call: Call) -> Iterator[None]:
+        with isolated(call, self.model), unvalidated():
+            yield
+
+    def _unread_arguments(self) -> list[str]:
+        """A simulator's data may be passed in an argument named like its deterministic site."""
+        read = {id(s.root) for site in self.sites.values() for s in site.reads}
+        return [n for n, v in self.call.values.items() if v is not None and id(v) not in read]
+
+    def can_score(self, name: str) -> bool:
+        site = self.sites[name]
+        fn = site.fn
+        while hasattr(fn, "base_dist"):
+            fn = fn.base_dist
+        try:
+            return not isinstance(fn, dist.Delta) and site.fn.log_prob(site.value) is not None
+        except (AttributeError, NotImplementedError):
+            return False
+
+    def _support_moves(self, name: str, arguments_vary: bool) -> bool:
+        support = coding.element_support(self.sites[name].fn.support)
+        if (
+            support.is_discrete
+            and not hasattr(support, "lower_bound")
+            and support is not dist.constraints.one_hot
+        ):
+            raise ValueError(
+                f"{name!r} has the discrete support {support}, which amortize cannot propose"
+            )
+        sources = self.program.inspector.flow.sources(list(tensors_in(vars(support))))
+        parents = {source.site for source in sources if source.site} - self.program.held
+        if missing := sorted(parents - set(self.latents)):
+            raise ValueError(
+                f"the support of {name!r} depends on {missing}, so sites must include them"
+            )
+        arguments = {id(value) for value in self.call.values.values()} if arguments_vary else set()
+        return bool(parents) or any(id(source.root) in arguments for source in sources)
+
+    def _refuse_unsupported(self) -> None:
+        data = [self.call.values[name] for name in self.program.observed_arguments]
+        for name, site in self.sites.items():
+            if site.kind == "latent" and any(
+                (touched(site.reads, d) & self.program.observed_elements(d)).any() for d in data
+            ):
+                raise ValueError(
+                    f"the prior of {name!r} is computed from the data, so it would differ for "
+                    "each data set; compute that number outside the model"
+                )
+            if site.is_reweighted and name in self.observed:
+                raise ValueError(
+                    f"{name!r} is masked or scaled, which simulating the model would ignore; pass "
+                    "only the entries that are observed"
+                )
+        self.program.refuse_unreadable_arguments()
+
+    def _runner(self, job: str, run: Callable[[Values], Values], example: Values) -> Runner:
+        if job not in self._runners:
+            self._runners[job] = Runner(run, example, [self.model, self.call.values])
+        return self._runners[job]
+
+    def _draw(self, call: Call) -> Callable[[Values], Values]:
+        def run(_: Values) -> Values:
+            drawing = self.program.run({}, call)
+            latents = {
+                n: coding.encode(drawing.laws[n].support, drawing.values[n]) for n in self.latents
+            }
+            return latents | {name: drawing.values[name] for name in self.observed}
+
+        return run
+
+    @property
+    def simulator(self) -> Runner:
+        with self.running(self.call):
+            return self._runner("draw", self._draw(self.call), {})
+
+    def simulate(self, call: Call, size: int) -> Values:
+        """Joint draws of the encoded latents and the observed sites; NaN where a run failed."""
+        runner = self.simulator
+        with self.running(call):
+            draws = runner.apply(self._draw(call), {}, size)
+        if missing := [name for name in self.latents + self.observed if name not in draws]:
+            raise ValueError(
+                f"the sites {missing} are missing from some runs, or change their shape"
+            )
+        return draws
+
+    def _decoder(self, msg: Any, free: Tensor) -> tuple[Tensor, Tensor]:
+        value, terms = coding.decode(msg["fn"].support, free, self.sites[msg["name"]].value)
+        return value, terms.sum()
+
+    def _through_model(
+        self, job: str, call: Call, values: Values, convert: Callable[..., Any]
+    ) -> Values:
+        """Convert each latent with the support that it has, given the earlier ones."""
+
+        def run(stored: Values) -> Values:
+            result: Values = {}
+
+            def decode(msg: Any, value: Tensor) -> tuple[Tensor, float]:
+                constrained = convert(msg, value, result)
+                if msg["name"] == self.latents[-1]:
+                    raise _Done
+                return constrained, 0.0
+
+            with contextlib.suppress(_Done), Scoring(stored, decode, score=False):
+                call(self.model)
+            return result
+
+        with self.running(call):
+            example = {name: value[0].detach() for name, value in values.items()}
+            runner = self._runner(job, run, example)
+            with torch.set_grad_enabled(any(value.requires_grad for value in values.values())):
+                return runner.apply(run, values)
+
+    def encode(self, values: Values) -> Values:
+        """Stacked values of the latents, unconstrained."""
+        if self.is_static:
+            return {n: coding.encode(self.sites[n].fn.support, values[n]) for n in self.latents}
+
+        def convert(msg: Any, value: Tensor, result: Values) -> Tensor:
+            result[msg["name"]] = coding.encode(msg["fn"].support, value)
+            return value
+
+        return self._through_model(
+            "encode", self.call, {n: values[n] for n in self.latents}, convert
+        )
+
+    def decode(self, call: Call, encoded: Values) -> tuple[Values, Tensor]:
+        """Stacked latents in their supports, and the log-Jacobian."""
+        if self.is_static:
+            pairs = {
+                n: coding.decode(self.sites[n].fn.support, v, self.sites[n].value)
+                for n, v in encoded.items()
+            }
+            return {n: p[0] for n, p in pairs.items()}, sum(
+                t.reshape(len(t), -1).sum(1) for _, t in pairs.values()
+            )  # type: ignore[return-value]
+
+        def convert(msg: Any, free: Tensor, result: Values) -> Tensor:
+            result[msg["name"]], log_jacobian = self._decoder(msg, free)
+            result[""] = result.get("", 0) + log_jacobian
+            return result[msg["name"]]
+
+        values = self._through_model("decode", call, encoded, convert)
+        return values, values.pop("")
+
+    def log_density(self, call: Call, data: Values, encoded: Values) -> Tensor:
+        """`log p(latents, data)` in encoded coordinates, with gradients if those need them."""
+        needs_gradient = any(value.requires_grad for value in encoded.values())
+        with self.running(call), torch.set_grad_enabled(needs_gradient):
+            key = tuple(value.shape for value in data.values())
+            if key not in self._densities:
+                example = {
+                    n: coding.encode(self.sites[n].fn.support, self.sites[n].value)
+                    for n in self.latents
+                }
+                self._densities[key] = Density(
+                    self.model, call, example, data, decode=self._decoder
+                )
+            return self._densities[key].evaluate(call, encoded, data)
+
+    def derived(self, call: Call, data: Values, latents: Values) -> Values:
+        """The deterministic sites at stacked latents, if those are all the latents."""
+        names = [n for n, s in self.sites.items() if s.kind == "deterministic" and s.fn is not None]
+        if not self.has_density or not names:
+            return {}
+
+        def run(stored: Values) -> Values:
+            with Scoring(stored | data, score=False) as scoring:
+                call(self.model)
+            return {name: scoring.values[name] for name in names if name in scoring.values}
+
+        with self.running(call):
+            return self._runner("derive", run, {n: v[0] for n, v in latents.items()}).apply(
+                run, latents
+            )
+
+    def read_data(self, call: Call, given: Mapping[str, Any]) -> Values:
+        """The observed sites' values: those given by name, and the rest as the model reads them."""
+        if unknown := [name for name in given if name not in self.observed]:
+            raise ValueError(f"data names {unknown}, but the observed sites are {self.observed}")
+        found = {
+            n: call.values.get(n) for n in self.observed if self.sites[n].kind == "deterministic"
+        }
+        found = {name: value for name, value in found.items() if value is not None} | dict(given)
+        if rest := [name for name in self.observed if name not in found]:
+            with self.running(call):
+                known = {
+                    n: s.value
+                    for n, s in self.sites.items()
+                    if s.kind == "latent" and n not in self.observed
+                }
+                sites = Inspector(known, keep_data=True).run(self.model, call, follow=False).sites
+            if missing := [
+                n
+                for n in rest
+                if n not in sites or sites[n].kind not in ("observed", "conditioned")
+            ]:
+                raise ValueError(
+                    f"these arguments give no data for {missing}; pass them as in training, or in "
+                    "data="
+                )
+            found |= {name: sites[name].value for name in rest}
+            for name in rest:  # an observation may be broadcast against its distribution
+                shape = (
+                    broadcast_shapes(found[name].shape, sites[name].fn.shape())
+                    if sites[name].fn.batch_shape
+                    else found[name].shape
+                )
+                found[name] = found[name].expand(shape)
+        data = {
+            name: as_numbers(name, found[name]).to(self.sites[name].value) for name in self.observed
+        }
+        for name, value in data.items():
+            require_finite(as_numbers(name, found[name]), name)
+            support = coding.element_support(
+                getattr(self.sites[name].fn, "support", dist.constraints.real)
+            )
+            if (
+                value.numel()
+                and not list(tensors_in(vars(support)))
+                and not support.check(as_numbers(name, found[name])).all()
+            ):
+                raise ValueError(f"{name} is outside its site's support, {support}")
+        return data
+
+
+def _program(model: Callable[..., Any], call: Call, observed: Collection[str]) -> Program:
+    """The model's structure. A simulator may fail on part of its prior, so it gets ten tries."""
+    for _ in range(9):
+        with contextlib.suppress(ArithmeticError, RuntimeError, ValueError):
+            return Program(model, call, data=observed)
+    return Program(model, call, data=observed)

@@ -1,0 +1,1 @@
+"""ArviZ, scikit-learn and saved files."""

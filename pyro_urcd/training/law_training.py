@@ -1,0 +1,223 @@
+"""Building a law for some data, and training it on them."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..distributions import GaussianMixture
+from ..nn import ConditionalMixture, Family, MovingGaussians
+from ..nn.arrays import as_numbers, require, require_finite
+from ..nn.inputs import Signature
+from ..nn.scaling import thin
+from ..seeding import seeded
+from . import objectives
+from .loop import History, train
+from .objectives import Objective
+from .outcomes import default_family
+from .plan import FOLDS, Plan, plan_for
+from .rows import Batch, Rows
+
+
+def default_plan(signature: Signature, outcomes: Tensor) -> Plan:
+    num_features = signature.num_numbers + len(signature.num_levels)
+    return plan_for(len(outcomes), outcomes.shape[1], num_features, outcomes[0, 0].numel())
+
+
+def build_law(
+    signature: Signature,
+    outcomes: Tensor,
+    support: Any = None,
+    names: list[Any] | None = None,
+    components: Family | None = None,
+    feature_map: nn.Module | None = None,
+    kind: type[ConditionalMixture] = ConditionalMixture,
+    plan: Plan | None = None,
+) -> Any:
+    """An untrained law of the size that suits outcomes `(n, S, *event)`."""
+    plan = plan or default_plan(signature, outcomes)
+    if components is None:
+        components = default_family(outcomes, names, support, plan.num_components)
+    # Members that shared a trained feature map would see each other's validation rows.
+    members = 1 if _trains(feature_map) or not components.can_pool else plan.members
+    return kind(
+        signature,
+        components,
+        feature_map=feature_map,
+        width=plan.width,
+        members=members,
+        frequencies=plan.frequencies,
+    )
+
+
+def _trains(module: nn.Module | None) -> bool:
+    return module is not None and any(p.requires_grad for p in module.parameters())
+
+
+def _default_objective(family: Family, outcomes: Tensor) -> Objective:
+    if not family.has_likelihood:
+        return objectives.transport
+    has_crps = isinstance(family, MovingGaussians) and family.transform is None and family.num_shifts == 1
+    # Many distinct draws at each input pin the law down, and then the likelihood is most precise.
+    some = thin(outcomes, 200)
+    is_sparse = outcomes.shape[1] == 1 or bool((some[:, 1:] == some[:, :1]).double().mean() > 0.05)
+    return objectives.blended if has_crps and is_sparse else objectives.likelihood
+
+
+def _row_weights(sample_weight: Any, size: int) -> Tensor:
+    if sample_weight is None:
+        return torch.ones(size)
+    weights = as_numbers("sample_weight", sample_weight).detach().double()
+    if weights.shape != (size,):
+        raise ValueError(f"sample_weight must have shape ({size},), got {tuple(weights.shape)}")
+    require_finite(weights, "sample_weight")
+    require(weights >= 0, "sample_weight", "is negative")
+    if not weights.any():
+        raise ValueError("sample_weight is zero in every row")
+    return (weights / weights.max()).to(torch.get_default_dtype())
+
+
+def train_law(
+    law: ConditionalMixture,
+    values: Sequence[Any],
+    outcomes: Tensor,
+    sample_weight: Any = None,
+    objective: Objective | None = None,
+    steps: int | None = None,
+    max_time: float | None = None,
+    progress: bool | None = None,
+    plan: Plan | None = None,
+) -> ConditionalMixture:
+    """Calibrate a new law, train it on `outcomes` at the arguments `values`, and freeze it."""
+    family, plan = law.components, plan or default_plan(law.signature, outcomes)
+    if outcomes.shape[2:] != family.event_shape:
+        raise ValueError(
+            f"each outcome has shape {tuple(outcomes.shape[2:])}, but the components have "
+            f"{tuple(family.event_shape)}"
+        )
+    if len(values[0]) != len(outcomes):
+        raise ValueError(
+            f"x has {len(values[0])} rows but the outcomes have {len(outcomes)}, so row "
+            f"{min(len(values[0]), len(outcomes))} has no partner"
+        )
+    weights = _row_weights(sample_weight, len(outcomes))
+    if weights.count_nonzero() < 2:
+        raise ValueError("x needs at least 2 rows, since one sample is held out for validation")
+    if objective is None:
+        objective = _default_objective(family, outcomes)
+    if objective in (objectives.likelihood, objectives.blended) and not family.has_likelihood:
+        raise ValueError(
+            "bare atoms have no likelihood: give them a bandwidth, or use the transport objective"
+        )
+    schedule = dataclasses.replace(
+        plan.schedule, steps=plan.schedule.steps if steps is None else steps, max_time=max_time
+    )
+    if isinstance(values[0], Tensor):
+        law.to(values[0].device)
+    for name in law._resting:
+        law.get_parameter(name).requires_grad_()
+    try:
+        team = law.members // FOLDS if law.members % FOLDS == 0 else 1
+        rows = _rows(law.eval(), values, outcomes, weights, team)
+        law.history = _optimize(
+            law, rows, team, objective, plan._replace(schedule=schedule), progress
+        )
+        law._resting = [name for name, p in law.named_parameters() if p.requires_grad]
+    finally:
+        for name in law._resting:
+            law.get_parameter(name).requires_grad_(False)
+    return law
+
+
+def _optimize(
+    law: ConditionalMixture,
+    rows: Rows,
+    team: int,
+    objective: Objective,
+    plan: Plan,
+    progress: bool | None,
+) -> History:
+    """Members learn apart, and are validated as the pooled teams that they will be used in."""
+
+    def total_loss(batch: Batch, pool: int = 1) -> Tensor:
+        features = batch.inputs
+        if _trains(law.feature_map):
+            features = law.featurize([features.flatten(0, 1)]).unflatten(0, batch.weights.shape)
+        losses = objective(law.member_laws(features, batch.shift, pool), batch.draws[:, ::pool])
+        return (losses * batch.weights[::pool]).sum()
+
+    held_out = rows.validation(8 * plan.batch_size, 4 * plan.num_draws)
+    mass = sum(batch.weights[::team].sum() for batch in held_out)
+
+    def validate() -> Tensor:
+        with seeded(0):  # a random objective compares checkpoints on equal terms
+            return torch.stack([total_loss(b, team) for b in held_out]).sum() / mass
+
+    widening = getattr(law.components, "widening", torch.ones(())).fill_(1)
+    batches = rows.training(plan.batch_size, plan.num_draws)
+    history = train(
+        law, batches, lambda b: total_loss(b) / b.weights.numel(), validate, plan.schedule, progress
+    )
+    if isinstance(law.components, MovingGaussians) and rows.draws.shape[1] == 1:
+        # Widths fit the training rows, which are predicted better than new ones.
+
+        factors = 2 ** torch.linspace(-1.5, 2, 29)
+        with torch.no_grad():
+            losses = [(widening.fill_(f), validate())[1] for f in factors]
+            widening.fill_(factors[torch.stack(losses).nan_to_num(torch.inf).argmin()])
+            widening.mul_(_pooling_gain(law, held_out[0], team))
+    return history
+
+
+def _pooling_gain(law: ConditionalMixture, batch: Batch, team: int) -> Tensor | float:
+    """The factor on a team's widths that suits all members pooled, which err less, spread more."""
+    if team == 1:
+        return 1.0
+    members = law.member_laws(batch.inputs, batch.shift)
+    members = getattr(members, "base_dist", members)
+    if not isinstance(members, GaussianMixture):
+        return 1.0
+    between = members.mean.unflatten(0, (-1, team)).var(1)
+    share = (between / members.variance.unflatten(0, (-1, team)).mean(1)).clamp(max=2).mean()
+    return (1 - 2 * (1 / team - 1 / law.members) * share).clamp(min=0.5).sqrt()
+
+
+@torch.no_grad()
+def _rows(
+    law: ConditionalMixture, values: Sequence[Any], outcomes: Tensor, weights: Tensor, team: int
+) -> Rows:
+    """Calibrate the law if it is new, and lay out the data as it trains on them."""
+    device, mapped = law.trend.weight.device, _trains(law.feature_map)
+    draws = law.components.prepare(outcomes.to(device, torch.float64))
+    if mapped:
+        inputs, codes = law.read_rows(values[0]), None
+    else:
+        inputs, codes = law.raw_features(values)
+    weights = weights.to(device)
+    if not weights.all():  # rows without weight must not sway the scaling either
+        kept = weights > 0
+        inputs, draws, weights = inputs[kept], draws[kept], weights[kept]
+        codes = None if codes is None else codes[kept]
+    if law.history is None:
+        law.standardize.calibrate(law.raw_features([thin(inputs, 2048)])[0] if mapped else inputs)
+    if codes is not None:
+        inputs = torch.cat(
+            [
+                law.scaled(*part)
+                for part in zip(inputs.split(2**16), codes.split(2**16), strict=True)
+            ]
+        )
+    shift = (
+        law.trend.weight.new_zeros(len(draws), law.components.num_shifts)
+        if mapped
+        else law.trend(inputs)
+    )
+    if law.history is None:
+        locations = law.components.locations(draws)
+        if locations is not None and not mapped:
+            shift = law.trend.calibrate(inputs, locations.mean(1))
+        law.components.calibrate(draws, shift)
+    dtype = torch.promote_types(shift.dtype, law.components.dtype)
+    return Rows(inputs, shift, draws.to(dtype), weights, law.members, team)
