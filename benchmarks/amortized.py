@@ -21,7 +21,13 @@ from pyro_urcd.diagnostics import c2st
 
 
 def mean_c2st(sample, observations, references, count):
-    return sum(c2st(reference, sample(x)) for x, reference in zip(observations[:count], references, strict=False)) / count
+    return (
+        sum(
+            c2st(reference, sample(x))
+            for x, reference in zip(observations[:count], references, strict=False)
+        )
+        / count
+    )
 
 
 def train_sbi(model, example, simulations):
@@ -30,7 +36,11 @@ def train_sbi(model, example, simulations):
     prior = pyro.poutine.trace(model).get_trace(example).nodes["theta"]["fn"]
     prior = prior if prior.event_shape else prior.to_event(1)
     # sbi writes logs to the working directory, and prints each epoch.
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), contextlib.redirect_stdout(io.StringIO()):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.chdir(folder),
+        contextlib.redirect_stdout(io.StringIO()),
+    ):
         trainer = NPE(prior, "nsf", show_progress_bars=False)
         trainer.append_simulations(simulations["theta"], simulations["x"].flatten(1)).train()
         posterior = trainer.build_posterior()
@@ -38,27 +48,61 @@ def train_sbi(model, example, simulations):
 
 
 def network(options):
-    table("10⁴ simulations", "Family", "C2ST", "sbi", "Training, s", "sbi", "10,000 draws, ms", "sbi")
+    table(
+        "10⁴ simulations", "Family", "C2ST", "sbi", "Training, s", "sbi", "10,000 draws, ms", "sbi"
+    )
     for name in options.tasks:
         model, observations, references = sbibm.load(options.data, name, published=True)
         simulations = urcd.simulate(model, observations[0], num_samples=10_000, seed=0)
-        guide, own_time = seconds(lambda m=model, x=observations[0], s=simulations: urcd.amortize(m, x, simulations=s, seed=0))
-        peer, peer_time = seconds(lambda m=model, x=observations[0], s=simulations: train_sbi(m, x, s))
-        samplers = [lambda x, guide=guide: guide.posterior(data={"x": x}, correct=False).samples["theta"], peer]
-        scores = [mean_c2st(sample, observations, references, options.observations) for sample in samplers]
+        guide, own_time = seconds(
+            lambda m=model, x=observations[0], s=simulations: urcd.amortize(
+                m, x, simulations=s, seed=0
+            )
+        )
+        peer, peer_time = seconds(
+            lambda m=model, x=observations[0], s=simulations: train_sbi(m, x, s)
+        )
+        samplers = [
+            lambda x, guide=guide: guide.posterior(data={"x": x}, correct=False).samples["theta"],
+            peer,
+        ]
+        scores = [
+            mean_c2st(sample, observations, references, options.observations) for sample in samplers
+        ]
         times = race(*(lambda s=sample, x=observations[0]: s(x) for sample in samplers), budget=1)
         row(name, guide.family, *scores, own_time, peer_time, *(1e3 * time for time in times))
 
 
 def defaults(options):
-    table("Defaults", "Family", "Corrected", "C2ST (0.52)", "Training, s (120)", "Slowest posterior, s (0.5)", "Least ESS")
+    table(
+        "Defaults",
+        "Family",
+        "Corrected",
+        "C2ST (0.52)",
+        "Training, s (120)",
+        "Slowest posterior, s (0.5)",
+        "Least ESS",
+    )
     for name in options.tasks:
         model, observations, references = sbibm.load(options.data, name, published=False)
         guide, time = seconds(lambda m=model, x=observations[0]: urcd.amortize(m, x, seed=0))
         guide.posterior(observations[0])
-        posts, times = zip(*(seconds(lambda x=x, guide=guide: guide.posterior(x)) for x in observations), strict=True)
-        score = mean_c2st(lambda post: post.samples["theta"], posts, references, options.observations)
-        row(name, guide.family, all(p.corrected for p in posts), score, time, max(times), int(min(p.ess or 0 for p in posts)))
+        posts, times = zip(
+            *(seconds(lambda x=x, guide=guide: guide.posterior(x)) for x in observations),
+            strict=True,
+        )
+        score = mean_c2st(
+            lambda post: post.samples["theta"], posts, references, options.observations
+        )
+        row(
+            name,
+            guide.family,
+            all(p.corrected for p in posts),
+            score,
+            time,
+            max(times),
+            int(min(p.ess or 0 for p in posts)),
+        )
 
 
 def nuts(model, *args):
@@ -66,7 +110,11 @@ def nuts(model, *args):
     mcmc = MCMC(NUTS(model), 1000, 300, disable_progbar=True)
     time = seconds(lambda: mcmc.run(*args))[1]
     draws = mcmc.get_samples()
-    return draws, time, min(effective_sample_size(value[None]).min().item() for value in draws.values())
+    return (
+        draws,
+        time,
+        min(effective_sample_size(value[None]).min().item() for value in draws.values()),
+    )
 
 
 def radon(county, floor, y):
@@ -90,29 +138,59 @@ def answer(model, *args):
 
 
 def bayesian(options):
-    table("Model", "Worst error", "Pareto k", "ESS", "Training, s", "Query, s", "ESS a second over NUTS's", "Pays off after")
+    table(
+        "Model",
+        "Worst error",
+        "Pareto k",
+        "ESS",
+        "Training, s",
+        "Query, s",
+        "ESS a second over NUTS's",
+        "Pays off after",
+    )
 
     def report(name, error, post, training, query, peer=None):
         gain = ["", ""]
         if peer:  # at NUTS's own effective size, each data set saves nearly all of its time
-            gain = [post.ess / query / (peer[2] / peer[1]), f"{training / (peer[1] - query):.1f} data sets"]
+            gain = [
+                post.ess / query / (peer[2] / peer[1]),
+                f"{training / (peer[1] - query):.1f} data sets",
+            ]
         row(name, error, post.pareto_k, int(post.ess), training, query, *gain)
 
     for name, extra in (("eight_schools", []), ("kidiq", [100.0])):
         model, args, reference = posteriordb.load(options.data, name)
         post, *times = answer(model, *args, *extra)
-        report(name, posteriordb.errors(post.samples, reference)[0], post, *times, None if extra else nuts(model, *args))
+        report(
+            name,
+            posteriordb.errors(post.samples, reference)[0],
+            post,
+            *times,
+            None if extra else nuts(model, *args),
+        )
     county = torch.cat([torch.multinomial(torch.randn(85).exp(), 834, True), torch.arange(85)])
     floor = (torch.rand(919) < 0.17).float()
-    args = county, floor, 1.5 + 0.35 * torch.randn(85)[county] - 0.7 * floor + 0.75 * torch.randn(919)
+    args = (
+        county,
+        floor,
+        1.5 + 0.35 * torch.randn(85)[county] - 0.7 * floor + 0.75 * torch.randn(919),
+    )
     (post, *times), peer = answer(radon, *args), nuts(radon, *args)
-    error = max(((post.samples[n].mean(0) - v.mean(0)).abs() / v.std(0)).max().item() for n, v in peer[0].items())
+    error = max(
+        ((post.samples[n].mean(0) - v.mean(0)).abs() / v.std(0)).max().item()
+        for n, v in peer[0].items()
+    )
     report("radon, 85 groups", error, post, *times, peer)
     for size, rows in ((2, 10), (10, 100)):
         x = torch.randn(rows, size)
         evidence = dist.MultivariateNormal(torch.zeros(rows), x @ x.T + torch.eye(rows))
         post, *times = answer(conjugate, x, y := evidence.sample())
-        report(f"log evidence, {size}-D, {rows} rows", abs(post.log_evidence - evidence.log_prob(y).item()), post, *times)
+        report(
+            f"log evidence, {size}-D, {rows} rows",
+            abs(post.log_evidence - evidence.log_prob(y).item()),
+            post,
+            *times,
+        )
     try:
         model, args, _ = posteriordb.load(options.data, "arK")
         urcd.amortize(model, *args)

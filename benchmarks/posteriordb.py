@@ -33,7 +33,9 @@ def ark(y):
 
 
 def low_dim_gauss_mix(y):
-    ordered = dist.TransformedDistribution(dist.Normal(torch.zeros(2), 1.0), dist.transforms.OrderedTransform())
+    ordered = dist.TransformedDistribution(
+        dist.Normal(torch.zeros(2), 1.0), dist.transforms.OrderedTransform()
+    )
     mu = pyro.sample("mu", ordered.mask(False))
     pyro.factor("mu_prior", dist.Normal(0.0, 2.0).log_prob(mu).sum(-1))
     sigma = pyro.sample("sigma", dist.HalfNormal(2.0).expand([2]).to_event(1))

@@ -17,14 +17,20 @@ from pyro_urcd.distributions.scores import crps
 from pyro_urcd.interop.sklearn import MixtureRegressor
 
 
-@pytest.mark.parametrize("build", [
-    lambda w, m: urcd.GaussianMixture(w, m, m.abs() + 0.1),
-    lambda w, m: urcd.EmpiricalMixture(w, torch.stack([m, m**2], 1)),
-    lambda w, m: urcd.EmpiricalMixture(w, m[:, None], bandwidth=0.3),
-    lambda w, m: urcd.SoftmaxMixture(w, dist.Laplace(m, 0.5)),
-])
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda w, m: urcd.GaussianMixture(w, m, m.abs() + 0.1),
+        lambda w, m: urcd.EmpiricalMixture(w, torch.stack([m, m**2], 1)),
+        lambda w, m: urcd.EmpiricalMixture(w, m[:, None], bandwidth=0.3),
+        lambda w, m: urcd.SoftmaxMixture(w, dist.Laplace(m, 0.5)),
+    ],
+)
 def test_crps_against_its_integral(build):
-    law, grid = build(torch.randn(2, 3).double(), torch.randn(3).double()), torch.linspace(-15, 15, 60_001).double()[:, None]
+    law, grid = (
+        build(torch.randn(2, 3).double(), torch.randn(3).double()),
+        torch.linspace(-15, 15, 60_001).double()[:, None],
+    )
     want = integrate.trapezoid((law.cdf(grid) - (grid >= 0.4).double()) ** 2, grid, axis=0)
     np.testing.assert_allclose(crps(law, 0.4), want, rtol=3e-3)
 
@@ -43,13 +49,20 @@ def test_trials_find_sharp_features():
 
 def test_mixed_columns_and_unseen_categories():
     rng = np.random.default_rng(0)
-    frame = pd.DataFrame({
-        "city": rng.choice(["Oslo", "Łódź", "1"], 900),
-        "size": pd.Categorical(rng.choice([10, 20], 900)),
-        "flag": rng.random(900) < 0.5,
-        "count": pd.array(rng.integers(5, size=900), "Int64"),
-    })
-    mean = 3.0 * (frame.city == "Oslo") + frame["size"].astype(int) / 5 + 2 * frame.flag + frame["count"].astype(int)
+    frame = pd.DataFrame(
+        {
+            "city": rng.choice(["Oslo", "Łódź", "1"], 900),
+            "size": pd.Categorical(rng.choice([10, 20], 900)),
+            "flag": rng.random(900) < 0.5,
+            "count": pd.array(rng.integers(5, size=900), "Int64"),
+        }
+    )
+    mean = (
+        3.0 * (frame.city == "Oslo")
+        + frame["size"].astype(int) / 5
+        + 2 * frame.flag
+        + frame["count"].astype(int)
+    )
     law = urcd.fit(frame, mean + 0.2 * rng.normal(size=900), steps=200, seed=0)
     np.testing.assert_allclose(law(frame).mean, mean, atol=0.25)
     cities = law(frame.iloc[[0, 0, 0]].assign(city=["1", "Lima", "Oslo"])).mean
@@ -61,8 +74,12 @@ def test_mixed_columns_and_unseen_categories():
 def test_sample_weights():
     x, y = torch.rand(2000), torch.randn(2000) + 6 * (torch.arange(2000) % 2)
     weights = 1 + 2 * (torch.arange(2000) % 2)
-    assert urcd.fit(x, y, sample_weight=weights, steps=150)([0.5]).cdf(3.0).item() == pytest.approx(0.25, abs=0.04)
-    without = urcd.fit(x, y * (weights == 1) + 1e9 * (weights > 1), sample_weight=weights == 1, steps=50)
+    assert urcd.fit(x, y, sample_weight=weights, steps=150)([0.5]).cdf(3.0).item() == pytest.approx(
+        0.25, abs=0.04
+    )
+    without = urcd.fit(
+        x, y * (weights == 1) + 1e9 * (weights > 1), sample_weight=weights == 1, steps=50
+    )
     assert without([0.5]).stddev.item() == pytest.approx(1, abs=0.15)
 
 
@@ -98,7 +115,9 @@ def test_intervals_and_regions(bimodal):
     pieces = law.region([1.5], coverage=0.8).intervals
     assert_close(pieces, torch.tensor([[[-1.756, -1.244], [1.244, 1.756]]]), rtol=0, atol=0.05)
     ends = region.intervals
-    assert_close(((ends[..., 0] <= y[:, None]) & (y[:, None] <= ends[..., 1])).any(1), region.contains(y))
+    assert_close(
+        ((ends[..., 0] <= y[:, None]) & (y[:, None] <= ends[..., 1])).any(1), region.contains(y)
+    )
 
 
 def test_conformal_calibration_mends_a_wrong_law(bimodal):
@@ -107,7 +126,9 @@ def test_conformal_calibration_mends_a_wrong_law(bimodal):
     low, high = law.interval(x, calibration=calibration)
     assert law.region(x).contains(y).float().mean() < 0.5
     assert ((low <= y) & (y <= high)).float().mean().item() == pytest.approx(0.9, abs=0.025)
-    assert law.region(x, calibration=calibration).contains(y).float().mean().item() == pytest.approx(0.9, abs=0.025)
+    assert law.region(x, calibration=calibration).contains(
+        y
+    ).float().mean().item() == pytest.approx(0.9, abs=0.025)
     with pytest.raises(ValueError, match="at least 9 rows"):
         law.interval(x, calibration=data(8))
     with pytest.raises(ValueError, match="y must have shape"):
@@ -117,7 +138,9 @@ def test_conformal_calibration_mends_a_wrong_law(bimodal):
 def test_regions_of_vectors_and_intervals_of_counts():
     x, y = torch.rand(2000), torch.randn(2000, 2).cumsum(1)
     law = urcd.fit(x[:1500], y[:1500], steps=50)
-    assert law.region(x[1500:]).contains(y[1500:]).float().mean().item() == pytest.approx(0.9, abs=0.04)
+    assert law.region(x[1500:]).contains(y[1500:]).float().mean().item() == pytest.approx(
+        0.9, abs=0.04
+    )
     assert law.interval(x)[0].shape == (2000, 2)
     counts = torch.poisson(20 * x)
     law = urcd.fit(x[:1000], counts[:1000], support=dist.constraints.nonnegative_integer, steps=100)
@@ -134,8 +157,15 @@ def test_scikit_learn_conventions(estimator, check):
 def test_pipelines_and_quantiles():
     x = np.random.rand(300, 2)
     y = x @ [1.0, 2.0] + 0.1 * np.random.randn(300)
-    assert cross_val_score(make_pipeline(StandardScaler(), MixtureRegressor(steps=30)), x, y, cv=2).min() > 0.9
+    assert (
+        cross_val_score(
+            make_pipeline(StandardScaler(), MixtureRegressor(steps=30)), x, y, cv=2
+        ).min()
+        > 0.9
+    )
     model = MixtureRegressor(steps=30, random_state=0).fit(x, np.stack([y, -y + x[:, 0] ** 2], 1))
     quantiles = model.predict_quantiles(x, [0.1, 0.9])
     assert quantiles.shape == (300, 2, 2)
-    assert np.mean((quantiles[:, 0, 0] < y) & (y < quantiles[:, 0, 1])) == pytest.approx(0.8, abs=0.1)
+    assert np.mean((quantiles[:, 0, 0] < y) & (y < quantiles[:, 0, 1])) == pytest.approx(
+        0.8, abs=0.1
+    )

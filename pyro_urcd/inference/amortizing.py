@@ -113,28 +113,12 @@ def amortize(
 def _schedule(
     problem: Problem, size: int, fresh: bool, steps: int | None, max_time: float | None
 ) -> Schedule:
-    import os
-
-    def e(k, d):
-        return type(d)(os.environ.get(k, d))
-
     if fresh:  # correction makes up for a shorter training
-        return Schedule(
-            (4000 if problem.has_density else 12_000) if steps is None else steps,
-            e("LR", 3e-3),
-            0.0,
-            max_time,
-            200,
-        )
-    usual = min(max(size // 4, 1000), 12_000)
-    return Schedule(
-        e("T", usual) if steps is None else steps,
-        e("LR", 5e-3),
-        e("WD", 0.3) * 1e4 / max(size, 3000),
-        max_time,
-        min(max(size // 100, 10), 200),
-        12,
-    )
+        usual = 3000 if problem.has_density else 10_000
+        return Schedule(usual if steps is None else steps, 3e-3, 0.0, max_time, check_every=200)
+    usual, decay = min(max(size // 4, 1000), 12_000), 3000 / max(size, 3000)
+    check_every = min(max(size // 200, 10), 200)
+    return Schedule(usual if steps is None else steps, 5e-3, decay, max_time, check_every, patience=12)
 
 
 def _loss(estimator: Estimator, pairs: Pairs) -> Tensor:
@@ -198,7 +182,7 @@ def _train(
     names = [family] if family else list(FAMILIES[: 1 + (1 < size <= _MAX_CHAIN)])
     estimators, histories = {name: build(name) for name in names}, {}
     for name in names if len(names) > 1 else ():
-        histories[name] = run(estimators[name], min(0.25, 600 / schedule.steps), 0.12)
+        histories[name] = run(estimators[name], min(0.4, 400 / schedule.steps), 0.12)
         if histories[name].stopped == "interrupted":
             break
     # The joint mixture is quicker to draw from, so the chain must be clearly better.

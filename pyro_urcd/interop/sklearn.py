@@ -52,20 +52,19 @@ class MixtureRegressor(RegressorMixin, BaseEstimator):
             self, x, reset=reset, skip_check_array=is_frame, ensure_min_samples=2 if reset else 1
         )
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, **options: Any) -> Self:
+        """`options` go to `fit`. Its `sample_weight` weights the loss; rows are not repeated."""
         if y is None:
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None"
             )
-        options = self.get_params()
+        options = {"progress": False, **self.get_params(), **options}
         seed = int(check_random_state(options.pop("random_state")).randint(2**31))
         x, y = (
             self._inputs(X, reset=True),
             check_array(y, ensure_2d=False, dtype=np.float64, input_name="y"),
         )
-        self.law_ = fit(
-            x, y, sample_weight=sample_weight, seed=seed, progress=False, **options
-        ).double()
+        self.law_ = fit(x, y[:, 0] if y.shape[1:] == (1,) else y, seed=seed, **options).double()
         return self
 
     def predict_distribution(self, X: Any) -> Any:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import constraints
 
-from ..nn import ConditionalMixture, Family
+from ..nn import ConditionalMixture, Family, Labels
 from ..nn.conditional import read_rows
 from ..nn.inputs import Argument, Signature
 from ..seeding import draw_seed, seeded
@@ -74,37 +74,45 @@ def fit(
     plan = None
     with seeded(seed):
         if law is None:
-            signature = Signature([argument if feature_map is None else _mapped(argument, x, feature_map)])
+            signature = Signature(
+                [argument if feature_map is None else _mapped(argument, x, feature_map)]
+            )
             if components is feature_map is steps is max_time is None and outcomes.shape[1] == 1:
-                plan = _choose_plan(signature, x, outcomes, support, names, sample_weight, objective)
+                plan, interrupted = _choose_plan(signature, x, outcomes, support, names, sample_weight, objective)
+                if interrupted is not None:
+                    return interrupted
             law = build_law(signature, outcomes, support, names, components, feature_map, plan=plan)
         elif law.history is None and law.signature.arguments[0].columns is None:
             law.signature.arguments[0].columns = argument.columns
-        return train_law(law, [x], outcomes, sample_weight, objective, steps, max_time, progress, plan)
+        return train_law(
+            law, [x], outcomes, sample_weight, objective, steps, max_time, progress, plan
+        )
 
 
-def _choose_plan(signature: Signature, x: Any, outcomes: Tensor, support: Any, names: Any, *training: Any) -> Plan:
-    """Try each variant briefly, with few members and the same folds, and keep those that help."""
+def _choose_plan(signature: Signature, x: Any, outcomes: Tensor, support: Any, names: Any, *training: Any) -> tuple[Plan, ConditionalMixture | None]:
+    """Try each variant briefly, with few members and the same folds, and keep those that help.
+
+    After Ctrl-C, the best trial's law is returned too.
+    """
     plan, seed = default_plan(signature, outcomes), draw_seed()
-    steps = max(_TRIAL_STEPS, plan.schedule.steps // 15)
-
-    def trial(candidate: Plan) -> tuple[float, bool]:
-        schedule = dataclasses.replace(candidate.schedule, steps=steps)
-        candidate = candidate._replace(members=min(candidate.members, FOLDS), schedule=schedule)
-        law = build_law(signature, outcomes, support, names, plan=candidate)
+    schedule = dataclasses.replace(plan.schedule, steps=max(_TRIAL_STEPS, plan.schedule.steps // 15))
+    best, least = None, math.inf
+    for change in [{}, *variants(plan, signature.num_numbers)]:
+        candidate = plan._replace(**change)  # type: ignore[arg-type]
+        brief = candidate._replace(members=min(plan.members, FOLDS), schedule=schedule)
+        law = build_law(signature, outcomes, support, names, plan=brief)
+        if "num_components" in change and isinstance(law.components, Labels):
+            continue
         with seeded(seed):
-            history = train_law(law, [x], outcomes, *training, progress=False, plan=candidate).history
-        if history.stopped == "interrupted":
-            raise KeyboardInterrupt
-        return min(history.validation), hasattr(law.components, "num_components")
-
-    best, has_components = trial(plan)
-    for change in variants(plan, signature.num_numbers)[: None if has_components else -1]:
-        loss = trial(plan._replace(**change))[0]  # type: ignore[arg-type]
+            history = train_law(law, [x], outcomes, *training, progress=False, plan=brief).history
         # Chance alone moves the validation loss, and more components cost time.
-        if loss < best - (0.15 + 8 / math.sqrt(len(outcomes))) * ("num_components" in change):
-            plan, best = plan._replace(**change), loss  # type: ignore[arg-type]
-    return plan
+        margin = (0.15 + 8 / math.sqrt(len(outcomes))) * ("num_components" in change)
+        if best is None or min(history.validation) < least - margin:
+            plan, best, least = candidate, law, min(history.validation)
+        if history.stopped == "interrupted":
+            best.history.stopped = history.stopped
+            return plan, best
+    return plan, None
 
 
 def _mapped(argument: Argument, x: Any, feature_map: nn.Module) -> Argument:
@@ -116,5 +124,3 @@ def _mapped(argument: Argument, x: Any, feature_map: nn.Module) -> Argument:
     if features.dim() != 2:
         raise ValueError(f"feature_map must give shape (n, features), got {tuple(features.shape)}")
     return Argument("x", (features.shape[1],), argument.columns)
-
-

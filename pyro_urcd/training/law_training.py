@@ -59,7 +59,9 @@ def _trains(module: nn.Module | None) -> bool:
 def _default_objective(family: Family, outcomes: Tensor) -> Objective:
     if not family.has_likelihood:
         return objectives.transport
-    has_crps = isinstance(family, MovingGaussians) and family.transform is None and family.num_shifts == 1
+    has_crps = (
+        isinstance(family, MovingGaussians) and family.transform is None and family.num_shifts == 1
+    )
     # Many distinct draws at each input pin the law down, and then the likelihood is most precise.
     some = thin(outcomes, 200)
     is_sparse = outcomes.shape[1] == 1 or bool((some[:, 1:] == some[:, :1]).double().mean() > 0.05)

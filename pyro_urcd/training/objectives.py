@@ -50,6 +50,4 @@ def blended(law: Any, draws: Tensor) -> Tensor:
     """
     errors = crps(law, draws)
     usual = errors.detach().mean()
-    return likelihood(law, draws) + 10 * (
-        errors / usual - 1 + usual.log()
-    )
+    return likelihood(law, draws) + 10 * (errors / usual - 1 + usual.log())
