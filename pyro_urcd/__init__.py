@@ -1,12 +1,20 @@
 """Whole conditional distributions for Pyro, as softmax-weighted mixtures."""
 
 from . import diagnostics
-from .distributions import EmpiricalMixture, GaussianMixture, SoftmaxMixture
+from .distributions import EmpiricalMixture, GaussianMixture, Pushforward, SoftmaxMixture
 from .inference import AutoMixture, amortize, sample_by_component
-from .nn import Chain, ConditionalMixture, FixedAtoms, FixedComponents, MovingAtoms, MovingGaussians
+from .nn import (
+    Chain,
+    ConditionalMixture,
+    FixedAtoms,
+    FixedComponents,
+    Generators,
+    MovingAtoms,
+    MovingGaussians,
+)
 from .simulation import distill, simulate
-from .training import fit, objectives
-from .transport import wasserstein
+from .training import fit, fit_generator, fit_medoids, objectives
+from .transport import project, quantize, wasserstein
 
 __all__ = [
     "AutoMixture",
@@ -16,14 +24,20 @@ __all__ = [
     "FixedAtoms",
     "FixedComponents",
     "GaussianMixture",
+    "Generators",
     "MovingAtoms",
     "MovingGaussians",
+    "Pushforward",
     "SoftmaxMixture",
     "amortize",
     "diagnostics",
     "distill",
     "fit",
+    "fit_generator",
+    "fit_medoids",
     "objectives",
+    "project",
+    "quantize",
     "sample_by_component",
     "simulate",
     "wasserstein",

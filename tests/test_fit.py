@@ -159,7 +159,12 @@ def with_nan(row):
         ([1, 2], [1, -1], {"support": constraints.positive}, "outside the support.* row 1"),
         ([1, 2], [1, 2], {"support": "positive"}, "support 'positive'"),
         ([1, 2], [1, 2], {"categorical": ["a"]}, "categorical names 'a'"),
-        ([1, 2], [1, 2], {"components": urcd.MovingAtoms()}, "several draws"),
+        (
+            [1, 2],
+            [1, 2],
+            {"components": urcd.MovingAtoms(), "objective": urcd.objectives.transport},
+            "several draws",
+        ),
         ([1, 2], [1, 2], {"steps": 0}, "steps"),
     ],
 )

@@ -3,11 +3,13 @@
 from .empirical import EmpiricalMixture
 from .gaussian import GaussianMixture
 from .mixture import SoftmaxMixture
+from .pushforward import Pushforward
 from .transformed import RoundedNormal, TransformedMixture
 
 __all__ = [
     "EmpiricalMixture",
     "GaussianMixture",
+    "Pushforward",
     "RoundedNormal",
     "SoftmaxMixture",
     "TransformedMixture",

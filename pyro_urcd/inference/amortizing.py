@@ -118,7 +118,9 @@ def _schedule(
         return Schedule(usual if steps is None else steps, 3e-3, 0.0, max_time, check_every=200)
     usual, decay = min(max(size // 4, 1000), 12_000), 3000 / max(size, 3000)
     check_every = min(max(size // 200, 10), 200)
-    return Schedule(usual if steps is None else steps, 5e-3, decay, max_time, check_every, patience=12)
+    return Schedule(
+        usual if steps is None else steps, 5e-3, decay, max_time, check_every, patience=12
+    )
 
 
 def _loss(estimator: Estimator, pairs: Pairs) -> Tensor:

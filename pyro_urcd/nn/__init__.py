@@ -3,6 +3,7 @@
 from .chain import Chain
 from .conditional import ConditionalMixture
 from .families import Family, FixedAtoms, FixedComponents, Labels
+from .generators import Generators
 from .moving import MovingAtoms, MovingGaussians
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "Family",
     "FixedAtoms",
     "FixedComponents",
+    "Generators",
     "Labels",
     "MovingAtoms",
     "MovingGaussians",

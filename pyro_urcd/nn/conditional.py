@@ -13,7 +13,8 @@ from ..distributions.tensors import under_transform
 from . import regions
 from .arrays import as_numbers, narrow_columns, require_finite
 from .families import Family, Labels
-from .inputs import Argument, Signature
+from .inputs import UNSEEN, Argument, Signature
+from .localization import MAX_ROWS, Localization, TrainingInputs
 from .moving import MovingGaussians
 from .network import ResidualNetwork
 from .scaling import Standardize, Trend
@@ -70,7 +71,7 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
         self.signature, size = in_features, in_features.num_numbers
         self.components = MovingGaussians() if components is None else components
         self.feature_map, self.members = feature_map, members
-        self.standardize = Standardize(size)
+        self.standardize, self.training_inputs = Standardize(size), TrainingInputs()
         self.trend = Trend(size, self.components.num_shifts)
         self.network = (
             network
@@ -158,6 +159,31 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
         return regions.Region(
             law, regions.conformal_level(law, held_out, calibration[-1], coverage)
         )
+
+    @torch.no_grad()
+    def localize(self, *args: Any, radius: float | None = None, **kwargs: Any) -> Localization:
+        """How far inputs lie from the training set, and which are where the law was validated."""
+        numbers, codes = self.raw_features(self.signature.bind(args, kwargs))
+        varies = self.standardize.factor > 0
+        moved = ~varies & ~torch.isclose(numbers.double(), self.standardize.centre.double())
+        several = codes.new_tensor(self.signature.num_levels) > 1
+        is_new = moved.any(-1) | ((codes == UNSEEN) & several).any(-1)
+        return self.training_inputs(self.scaled(numbers, codes[..., :0]), is_new, radius)
+
+    @torch.no_grad()
+    def remember(self, values: Sequence[Any]) -> None:
+        """Keep the training inputs, for `localize`."""
+        rows = torch.randperm(len(values[0]))[:MAX_ROWS]
+        if self.feature_map is None:
+            numbers = self.raw_features(values)[0][rows]
+        else:
+            numbers = torch.cat(
+                [
+                    self.raw_features([part])[0]
+                    for part in self.read_rows(values[0])[rows].split(1024)
+                ]
+            )
+        self.training_inputs.remember(self.scaled(numbers, numbers[:, :0]))
 
     @property
     def classes(self) -> list[Any]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from ..distributions import EmpiricalMixture, SoftmaxMixture
+from ..distributions import EmpiricalMixture, Pushforward, SoftmaxMixture
 from ..distributions.empirical import pad_samples
 from .arrays import as_numbers
 
@@ -68,7 +68,7 @@ class FixedComponents(Family):
             raise ValueError(
                 f"components must have batch shape (N,), got {tuple(components.batch_shape)}"
             )
-        self.components = components
+        self.components, self.has_likelihood = components, not isinstance(components, Pushforward)
         self.num_outputs, self.event_shape = components.batch_shape[0], components.event_shape
 
     def mixture(self, logits: Tensor, *parameters: Tensor) -> Distribution:

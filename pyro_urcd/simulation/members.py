@@ -60,7 +60,9 @@ class EnsembleLaw(PredictiveLaw):
         one_row = {name: program.call.values[name][:1].clone() for name in task.inputs}
         originals = {n: v[:1] if n in one_row else v for n, v in program.call.originals.items()}
         self.call = dataclasses.replace(program.call.with_values(one_row), originals=originals)
-        self.requires_grad_(False)
+        values = [program.call.values[name] for name in task.inputs]
+        self.to(loc.device).standardize.calibrate(self.raw_features(values)[0])
+        self.requires_grad_(False).remember(values)
 
     @staticmethod
     def _checked(parameters: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor]:

@@ -53,7 +53,8 @@ def fit(
         feature_map: A module from raw rows of x to features. It is trained with the law.
         law: A `ConditionalMixture` to train in place. One fitted before keeps its scaling.
         objective: A loss from `objectives`, or your own. By default `blended` for one real
-            outcome at each input, `transport` for bare atoms, and otherwise `likelihood`.
+            outcome at each input, `transport` for bare atoms with draws, `energy` for other
+            components without a density, and otherwise `likelihood`.
         steps: The most gradient steps to take. By default it depends on the data's size, and
             short trials first choose the law's size; this and `max_time` skip them.
         max_time: A limit on the seconds of training, which makes the result depend on timing.
@@ -78,7 +79,9 @@ def fit(
                 [argument if feature_map is None else _mapped(argument, x, feature_map)]
             )
             if components is feature_map is steps is max_time is None and outcomes.shape[1] == 1:
-                plan, interrupted = _choose_plan(signature, x, outcomes, support, names, sample_weight, objective)
+                plan, interrupted = _choose_plan(
+                    signature, x, outcomes, support, names, sample_weight, objective
+                )
                 if interrupted is not None:
                     return interrupted
             law = build_law(signature, outcomes, support, names, components, feature_map, plan=plan)
@@ -89,13 +92,17 @@ def fit(
         )
 
 
-def _choose_plan(signature: Signature, x: Any, outcomes: Tensor, support: Any, names: Any, *training: Any) -> tuple[Plan, ConditionalMixture | None]:
+def _choose_plan(
+    signature: Signature, x: Any, outcomes: Tensor, support: Any, names: Any, *training: Any
+) -> tuple[Plan, ConditionalMixture | None]:
     """Try each variant briefly, with few members and the same folds, and keep those that help.
 
     After Ctrl-C, the best trial's law is returned too.
     """
     plan, seed = default_plan(signature, outcomes), draw_seed()
-    schedule = dataclasses.replace(plan.schedule, steps=max(_TRIAL_STEPS, plan.schedule.steps // 15))
+    schedule = dataclasses.replace(
+        plan.schedule, steps=max(_TRIAL_STEPS, plan.schedule.steps // 15)
+    )
     best, least = None, math.inf
     for change in [{}, *variants(plan, signature.num_numbers)]:
         candidate = plan._replace(**change)  # type: ignore[arg-type]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..distributions import GaussianMixture
-from ..nn import ConditionalMixture, Family, MovingGaussians
+from ..nn import ConditionalMixture, Family, FixedAtoms, MovingAtoms, MovingGaussians
 from ..nn.arrays import as_numbers, require, require_finite
 from ..nn.inputs import Signature
 from ..nn.scaling import thin
@@ -56,9 +56,26 @@ def _trains(module: nn.Module | None) -> bool:
     return module is not None and any(p.requires_grad for p in module.parameters())
 
 
+def require_rows(x: Any, outcomes: Tensor) -> None:
+    if len(x) != len(outcomes):
+        raise ValueError(
+            f"x has {len(x)} rows but the outcomes have {len(outcomes)}, so row "
+            f"{min(len(x), len(outcomes))} has no partner"
+        )
+
+
+def freeze(law: ConditionalMixture, values: Sequence[Any]) -> ConditionalMixture:
+    """Finish a law that was trained at these inputs."""
+    law._resting = [name for name, p in law.named_parameters() if p.requires_grad]
+    law.requires_grad_(False).eval().remember(values)
+    return law
+
+
 def _default_objective(family: Family, outcomes: Tensor) -> Objective:
     if not family.has_likelihood:
-        return objectives.transport
+        # Against one draw, W1 would favour a point; the energy score is proper.
+        has_atoms = isinstance(family, FixedAtoms | MovingAtoms) and outcomes.shape[1] > 1
+        return objectives.transport if has_atoms else objectives.energy
     has_crps = (
         isinstance(family, MovingGaussians) and family.transform is None and family.num_shifts == 1
     )
@@ -99,11 +116,7 @@ def train_law(
             f"each outcome has shape {tuple(outcomes.shape[2:])}, but the components have "
             f"{tuple(family.event_shape)}"
         )
-    if len(values[0]) != len(outcomes):
-        raise ValueError(
-            f"x has {len(values[0])} rows but the outcomes have {len(outcomes)}, so row "
-            f"{min(len(values[0]), len(outcomes))} has no partner"
-        )
+    require_rows(values[0], outcomes)
     weights = _row_weights(sample_weight, len(outcomes))
     if weights.count_nonzero() < 2:
         raise ValueError("x needs at least 2 rows, since one sample is held out for validation")
@@ -111,7 +124,7 @@ def train_law(
         objective = _default_objective(family, outcomes)
     if objective in (objectives.likelihood, objectives.blended) and not family.has_likelihood:
         raise ValueError(
-            "bare atoms have no likelihood: give them a bandwidth, or use the transport objective"
+            "the components have no density: give atoms a bandwidth, or use another objective"
         )
     schedule = dataclasses.replace(
         plan.schedule, steps=plan.schedule.steps if steps is None else steps, max_time=max_time
@@ -126,11 +139,10 @@ def train_law(
         law.history = _optimize(
             law, rows, team, objective, plan._replace(schedule=schedule), progress
         )
-        law._resting = [name for name, p in law.named_parameters() if p.requires_grad]
+        return freeze(law, values)
     finally:
         for name in law._resting:
             law.get_parameter(name).requires_grad_(False)
-    return law
 
 
 def _optimize(
@@ -162,14 +174,23 @@ def _optimize(
     history = train(
         law, batches, lambda b: total_loss(b) / b.weights.numel(), validate, plan.schedule, progress
     )
-    if isinstance(law.components, MovingGaussians) and rows.draws.shape[1] == 1:
+    if (
+        isinstance(law.components, MovingGaussians)
+        and rows.draws.shape[1] == 1
+        and history.stopped != "interrupted"
+    ):
         # Widths fit the training rows, which are predicted better than new ones.
-
-        factors = 2 ** torch.linspace(-1.5, 2, 29)
-        with torch.no_grad():
-            losses = [(widening.fill_(f), validate())[1] for f in factors]
-            widening.fill_(factors[torch.stack(losses).nan_to_num(torch.inf).argmin()])
-            widening.mul_(_pooling_gain(law, held_out[0], team))
+        factors, best = 2 ** torch.linspace(-1.5, 2, 29), torch.ones(())
+        try:
+            with torch.no_grad():
+                losses = [(widening.fill_(factor), validate())[1] for factor in factors]
+                best = widening.fill_(
+                    factors[torch.stack(losses).nan_to_num(torch.inf).argmin()]
+                ).clone()
+                best = best * _pooling_gain(law, held_out[0], team)
+        except KeyboardInterrupt:
+            history.stopped = "interrupted"
+        widening.fill_(best)
     return history
 
 

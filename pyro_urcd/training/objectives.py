@@ -43,6 +43,37 @@ def transport(law: Any, draws: Tensor) -> Tensor:
     return gaps.reshape(law.batch_shape)
 
 
+def energy(law: Any, draws: Tensor) -> Tensor:
+    """The energy score `E‖Y - y‖ - ½ E‖Y - Y'‖`, which needs only draws from the components.
+
+    It is summed over them, so the weights get exact gradients. For scalars it is the CRPS.
+    """
+    size = law.event_shape.numel()
+    if is_atomic(law):
+        (first, weights), second = from_atoms(law), None
+    else:
+        count, components = max(128 // law.num_components, 4), law.components
+        first, second = (
+            components.rsample((2, count))
+            .reshape(2, count, *components.batch_shape, size)
+            .movedim(1, -2)
+            .flatten(-3, -2)
+        )
+        weights = law.probs.repeat_interleave(count, -1) / count
+    if size == 1 and second is None:
+        return crps(law, draws)
+    assert weights is not None
+
+    def distances(a: Tensor, b: Tensor) -> Tensor:
+        return (a.unsqueeze(-2) - b.unsqueeze(-3)).norm(dim=-1)
+
+    outcomes = draws.reshape(len(draws), *law.batch_shape, size).movedim(0, -2)
+    spread = torch.einsum(
+        "...i,...ij->...j", weights, distances(first, first if second is None else second)
+    )
+    return (weights * (distances(first, outcomes).mean(-1) - spread / 2)).sum(-1)
+
+
 def blended(law: Any, draws: Tensor) -> Tensor:
     """The likelihood plus ten times the log of the batch's mean CRPS. Both are proper scores.
 

@@ -30,10 +30,26 @@ def spread_out(points: Tensor, count: int) -> Tensor:
 
 def k_means(points: Tensor, count: int, iterations: int) -> tuple[Tensor, Tensor]:
     """Centres `(count, D)` and each point's cluster."""
-    centres = points[spread_out(points, count)]
+    is_cheap = count * points.numel() < 2e9
+    centres = points[spread_out(points, count) if is_cheap else torch.randperm(len(points))[:count]]
     for _ in range(iterations):
         index = nearest(points, centres)[1]
         sizes = index.bincount(minlength=count).unsqueeze(1)
         sums = torch.zeros_like(centres).index_add_(0, index, points)
         centres = torch.where(sizes > 0, sums / sizes.clamp(min=1), centres)
     return centres, nearest(points, centres)[1]
+
+
+def k_medoids(points: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Indices of up to `count` distinct points that represent the rest, and each point's nearest.
+
+    Each cluster of k-means is represented by its point closest to its centre.
+    """
+    centres, index = k_means(points, count, iterations=5 if count * len(points) < 10**9 else 1)
+    distance = (points - centres[index]).norm(dim=1)
+    order = distance.argsort()
+    first = order.new_full((count,), len(points)).scatter_reduce_(
+        0, index[order], torch.arange(len(points), device=points.device), "amin"
+    )
+    medoids = order[first[first < len(points)]]
+    return medoids, nearest(points, points[medoids])[1]

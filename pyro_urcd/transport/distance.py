@@ -1,6 +1,7 @@
 """The Wasserstein-1 distance."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from ..seeding import seeded
 from . import line
 from .measures import Measure, from_distribution, from_samples
 
+Metric = Callable[[Tensor, Tensor], Tensor]
 MAX_PAIRS = 10**8  # the exact solver needs about 40 bytes for each pair of points
 
 
@@ -23,6 +25,7 @@ def wasserstein(
     event_dim: int | None = None,
     p_weights: Any = None,
     q_weights: Any = None,
+    metric: Metric | None = None,
     num_projections: int | None = None,
     num_samples: int = 2000,
     seed: int | None = None,
@@ -40,6 +43,8 @@ def wasserstein(
             instead a batch of scalar samples, such as the rows of a simulated site.
         p_weights: Weights of `p`'s samples, `(S,)` or `(S, *batch)`; normalised here.
         q_weights: Weights of `q`'s samples.
+        metric: A ground metric in place of the Euclidean one: from points `(n, D)` and `(m, D)`
+            to distances `(n, m)`. Scalars come with D = 1.
         num_projections: Gives sliced W1 for vectors: the mean over this many random directions,
             scaled so that a shift by v measures ‖v‖. Exact W1 is limited to 10⁸ pairs of points.
         num_samples: How many points stand for a distribution with infinitely many values: evenly
@@ -54,9 +59,9 @@ def wasserstein(
             raise ValueError(f"{name} must be positive, got {count}")
     event_dim = _event_dim(p, q, event_dim)
     with seeded(seed):
-        first = _measure("p", p, p_weights, event_dim, num_samples, bool(num_projections))
-        second = _measure("q", q, q_weights, event_dim, num_samples, bool(num_projections))
-        return between(first, second, num_projections)
+        first = as_measure("p", p, p_weights, event_dim, num_samples, bool(num_projections))
+        second = as_measure("q", q, q_weights, event_dim, num_samples, bool(num_projections))
+        return between(first, second, num_projections, metric)
 
 
 def _event_dim(p: Any, q: Any, given: int | None) -> int:
@@ -69,7 +74,9 @@ def _event_dim(p: Any, q: Any, given: int | None) -> int:
     return known.pop()
 
 
-def _measure(name: str, law: Any, weights: Any, event_dim: int, size: int, sliced: bool) -> Measure:
+def as_measure(
+    name: str, law: Any, weights: Any, event_dim: int, size: int, sliced: bool
+) -> Measure:
     if not isinstance(law, Distribution):
         return from_samples(name, law, weights, event_dim)
     if weights is not None:
@@ -77,7 +84,9 @@ def _measure(name: str, law: Any, weights: Any, event_dim: int, size: int, slice
     return from_distribution(name, law, size, sliced)
 
 
-def between(p: Measure, q: Measure, num_projections: int | None = None) -> Tensor:
+def between(
+    p: Measure, q: Measure, num_projections: int | None = None, metric: Metric | None = None
+) -> Tensor:
     """W1 between two batches of measures."""
     size = p.points.shape[-1]
     if size != q.points.shape[-1]:
@@ -93,9 +102,19 @@ def between(p: Measure, q: Measure, num_projections: int | None = None) -> Tenso
         Measure(m.points.to(dtype), None if m.weights is None else m.weights.to(dtype))
         for m in (p, q)
     )
+    if metric is not None:
+        if num_projections:
+            raise ValueError(
+                "num_projections slices the Euclidean metric, so it cannot go with metric"
+            )
+        return _exact(p, q, batch, metric)
     if size == 1:
         return line.w1(p.points[..., 0], p.weights, q.points[..., 0], q.weights)
-    return _sliced(p, q, batch, num_projections) if num_projections else _exact(p, q, batch)
+    return (
+        _sliced(p, q, batch, num_projections)
+        if num_projections
+        else _exact(p, q, batch, _euclidean)
+    )
 
 
 def _sliced(p: Measure, q: Measure, batch: torch.Size, count: int) -> Tensor:
@@ -113,7 +132,7 @@ def _sliced(p: Measure, q: Measure, batch: torch.Size, count: int) -> Tensor:
     return torch.stack(sums).sum(0) / (count * line.mean_projection(size))
 
 
-def _exact(p: Measure, q: Measure, batch: torch.Size) -> Tensor:
+def _exact(p: Measure, q: Measure, batch: torch.Size, metric: Metric) -> Tensor:
     n, m = p.points.shape[-2], q.points.shape[-2]
     if n * m > MAX_PAIRS:
         raise ValueError(
@@ -122,14 +141,22 @@ def _exact(p: Measure, q: Measure, batch: torch.Size) -> Tensor:
         )
     x, y = (t.expand(*batch, -1, -1).reshape(-1, *t.shape[-2:]) for t in (p.points, q.points))
     a, b = (t.expand(*batch, -1).reshape(-1, t.shape[-1]) for t in (p.masses, q.masses))
-    costs = [_solve(*problem) for problem in zip(x, a, y, b, strict=True)]
+    costs = [_solve(*problem, metric) for problem in zip(x, a, y, b, strict=True)]
     return torch.stack(costs).to(x.dtype).reshape(batch) if costs else x.new_empty(batch)
 
 
-def _solve(x: Tensor, a: Tensor, y: Tensor, b: Tensor) -> Tensor:
+def _euclidean(x: Tensor, y: Tensor) -> Tensor:
+    return torch.cdist(x.double(), y.double(), compute_mode="donot_use_mm_for_euclid_dist")
+
+
+def _solve(x: Tensor, a: Tensor, y: Tensor, b: Tensor, metric: Metric) -> Tensor:
     import ot  # over a second to import
 
-    cost = torch.cdist(x.double(), y.double(), compute_mode="donot_use_mm_for_euclid_dist")
+    cost = torch.as_tensor(metric(x, y)).double()
+    if cost.shape != (len(x), len(y)) or not (cost.isfinite() & (cost >= 0)).all():
+        raise ValueError(
+            f"metric must give finite, non-negative distances of shape {len(x), len(y)}"
+        )
     unit = cost.detach().max().clamp(min=1e-300)  # the solver's tolerances are absolute
     a, b = (t.double() / t.double().sum() for t in (a, b))
     with warnings.catch_warnings():
