@@ -131,9 +131,9 @@ def conjugate(x, y):
     pyro.sample("y", dist.Normal(x @ w, 1.0).to_event(1), obs=y)
 
 
-def answer(model, *args):
+def answer(model, *args, size=10_000):
     guide, training = seconds(lambda: urcd.amortize(model, *args, seed=0))
-    post, query = seconds(lambda: guide.posterior(*args, seed=0))
+    post, query = seconds(lambda: guide.posterior(*args, num_samples=size, seed=0))
     return post, training, query
 
 
@@ -160,7 +160,7 @@ def bayesian(options):
 
     for name, extra in (("eight_schools", []), ("kidiq", [100.0])):
         model, args, reference = posteriordb.load(options.data, name)
-        post, *times = answer(model, *args, *extra)
+        post, *times = answer(model, *args, *extra, size=100_000 if extra else 10_000)
         report(
             name,
             posteriordb.errors(post.samples, reference)[0],

@@ -3,6 +3,7 @@
 from . import diagnostics
 from .distributions import EmpiricalMixture, GaussianMixture, Pushforward, SoftmaxMixture
 from .inference import AutoMixture, amortize, sample_by_component
+from .interop import load, save, to_arviz
 from .nn import (
     Chain,
     ConditionalMixture,
@@ -35,10 +36,13 @@ __all__ = [
     "fit",
     "fit_generator",
     "fit_medoids",
+    "load",
     "objectives",
     "project",
     "quantize",
     "sample_by_component",
+    "save",
     "simulate",
+    "to_arviz",
     "wasserstein",
 ]

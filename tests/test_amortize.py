@@ -297,7 +297,7 @@ def test_series():
     raw, post = (guide.posterior(y, correct=c).samples["a"] for c in (False, True))
     assert guide.datasets.kind == "series"
     assert urcd.wasserstein(raw, post) < 0.3 * post.std()
-    with pytest.raises(ValueError, match="pyro.sample returns"):
+    with pytest.raises(ValueError, match="sample returns"):
         amortize(autoregression, y, True)
 
 

@@ -42,13 +42,13 @@ def c2st(reference: Any, draws: Any, *, seed: int | None = 0) -> float:
             )
             for s in (first, second)
         ]
-        return _cross_validated_accuracy(torch.stack(samples, 1).to(torch.get_default_dtype()))
+        return paired_accuracy(torch.stack(samples, 1), width=max(10 * first.shape[1], 20))
 
 
-def _cross_validated_accuracy(pairs: Tensor) -> float:
+def paired_accuracy(pairs: Tensor, width: int) -> float:
     """`pairs` is `(n, 2, D)`. The folds' classifiers train side by side."""
     size, _, dim = pairs.shape
-    width, test = max(10 * dim, 20), size // _FOLDS
+    pairs, test = pairs.to(torch.get_default_dtype()), size // _FOLDS
     layers = [
         Linear(_FOLDS, dim, width),
         nn.ReLU(),

@@ -27,12 +27,12 @@ class Pushforward(TorchDistribution):
 
     def __init__(
         self,
-        generator: nn.Module | Sequence[nn.Module],
+        generator: Any,
         latent_dim: int,
         event_shape: Sequence[int] = (),
     ) -> None:
         several = isinstance(generator, Sequence | nn.ModuleList)
-        self.generators, self.latent_dim = list(generator) if several else [generator], latent_dim  # type: ignore[arg-type]
+        self.generators, self.latent_dim = list(generator) if several else [generator], latent_dim
         super().__init__(
             torch.Size([len(self.generators)] * several),
             torch.Size(event_shape),

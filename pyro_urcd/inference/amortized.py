@@ -39,12 +39,7 @@ class AmortizedGuide(nn.Module):
     """
 
     def __init__(
-        self,
-        problem: Problem,
-        layout: Layout,
-        datasets: DataLayout,
-        estimator: Estimator,
-        usual: Data,
+        self, problem: Problem, layout: Layout, datasets: DataLayout, estimator: Estimator
     ) -> None:
         super().__init__()
         self.problem, self.layout, self.datasets, self.estimator = (
@@ -55,11 +50,14 @@ class AmortizedGuide(nn.Module):
         )
         self.history: Any = None
         self.failure_rate, self.family = 0.0, "joint"
-        with torch.no_grad():
-            known, probes = estimator.statistics(usual)[:4000].chunk(2)
-        # Data are unusual if further from all of these simulations than any of as many others.
-        self.known: Tensor = nn.Buffer(known)
-        self.radius: Tensor = nn.Buffer(1.5 * nearest(probes, known)[0].quantile(0.999))
+        self.known: Tensor = nn.Buffer(torch.zeros(0, 0))
+        self.radius: Tensor = nn.Buffer(torch.zeros(()))
+
+    @torch.no_grad()
+    def remember(self, simulated: Data) -> None:
+        """Data are unusual if well further from half of these than any of the other half."""
+        self.known, probes = self.estimator.statistics(simulated).chunk(2)
+        self.radius = 1.5 * nearest(probes, self.known)[0].quantile(0.999)
 
     def _query(
         self, args: Sequence[Any], kwargs: Mapping[str, Any] | None, data: Mapping[str, Any] | None
@@ -208,7 +206,11 @@ class AmortizedGuide(nn.Module):
         call, data = query
         latents = self.problem.decode(call, self.layout.split(vectors)[0])[0]
         samples = latents | self.problem.derived(call, data, latents)
-        return Posterior(samples, *quality, tuple(problems), data, (self.problem, call))  # type: ignore[call-arg, arg-type]
+        corrected, pareto_k, ess, log_evidence = quality
+        source = self.problem.model, call
+        return Posterior(
+            samples, corrected, pareto_k, ess, log_evidence, tuple(problems), data, source
+        )
 
     @property
     def _has_integers(self) -> bool:

@@ -159,9 +159,8 @@ def _train(
             else MovingGaussians(10 if size <= 6 else 4, (size,), diagonal=size > 64)
         )
         encoder = copy.deepcopy(datasets.encoder(pool.data)).to(pool.vectors.device)
-        return Estimator(
-            encoder, components, groups, *usual.take(slice(held, None)), width=128 if fresh else 64
-        )
+        estimator = Estimator(encoder, components, groups, pool.data, 128 if fresh else 64)
+        return estimator.calibrate(*usual.take(slice(held, None)))
 
     def run(estimator: Estimator, share: float, time_share: float) -> History:
         left = (
@@ -195,9 +194,8 @@ def _train(
     )
     interrupted = any(history.stopped == "interrupted" for history in histories.values())
     history = histories[family] if interrupted else run(estimators[family], 1, 1)
-    guide = AmortizedGuide(
-        problem, layout, datasets, estimators[family], usual.data.take(slice(4000))
-    ).eval()
+    guide = AmortizedGuide(problem, layout, datasets, estimators[family]).eval()
+    guide.remember(usual.data.take(slice(4000)))
     guide.history, guide.family, guide.failure_rate = (
         history,
         family,

@@ -24,7 +24,7 @@ from .encoded import EncodedSite
 from .modes import Gaussians
 from .packing import Packing
 from .parameters import EncodedMixture, GlobalMixture
-from .target import Target
+from .target import Target, unblocked
 
 _MAX_FULL, _DEFAULT_RANK = 100, 10
 _SCORE_EVERY = 4  # steps between evaluations of each global component's ELBO
@@ -54,6 +54,7 @@ class AutoMixture(AutoGuide):
     """
 
     mixture: Any
+    _searches = True  # a guide that is being loaded needs no starting point
 
     def __init__(
         self,
@@ -85,14 +86,19 @@ class AutoMixture(AutoGuide):
         }
         return self.__dict__ | state
 
-    def _bind(self, args: Any, kwargs: Any) -> Call:
+    @property
+    def whole_model(self) -> Callable[..., Any]:
+        """The model, with any sites that were blocked from this guide."""
+        return unblocked(self._given[0])
+
+    def bind(self, args: Any, kwargs: Any) -> Call:
         return Call(dict(zip(self._names, args, strict=False)) | kwargs, len(args))
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
         model, encoders = self._given
         super()._setup_prototype(*args, **kwargs)
         self._names = parameter_names(model, 64)
-        call, sites = self._bind(args, kwargs), dict(self.prototype_trace.iter_stochastic_nodes())
+        call, sites = self.bind(args, kwargs), dict(self.prototype_trace.iter_stochastic_nodes())
         if unknown := [name for name in encoders if name not in sites]:
             raise ValueError(f"encoders names {unknown}, but the model's latents are {list(sites)}")
         if not sites:
@@ -122,7 +128,7 @@ class AutoMixture(AutoGuide):
 
     def _row_plates(self, *args: Any, **kwargs: Any) -> list[Any]:
         sites = {site.frame.name: site for site in self._encoded.values()}
-        return [site.plate(self._bind(args, kwargs)) for site in sites.values()]
+        return [site.plate(self.bind(args, kwargs)) for site in sites.values()]
 
     def _start(self, call: Call, sites: Mapping[str, Any]) -> None:
         """Set up the model's density, and start the global components on its modes."""
@@ -147,7 +153,7 @@ class AutoMixture(AutoGuide):
         )
         start = (
             target.find_modes(call, packing, initial, fixed, count, full)
-            if target.is_known
+            if target.is_known and self._searches
             else None
         )
         is_settled = start is not None and not fixed and not target.has_parameters
@@ -197,7 +203,7 @@ class AutoMixture(AutoGuide):
         if self.master is None:
             self._create_plates(*args, **kwargs)
         call, plates = (
-            self._bind(args, kwargs),
+            self.bind(args, kwargs),
             (self if self.master is None else self.master()).plates,
         )
         result: Values = {}
@@ -301,7 +307,7 @@ class AutoMixture(AutoGuide):
             raise ValueError("the guide has not been trained or called yet")
         laws = [(self._packing, self.get_posterior())] if self._packing.size else []
         for site, encoder in zip(self._encoded.values(), self.encoders, strict=True):
-            rows = site.rows(self._bind(args, kwargs))
+            rows = site.rows(self.bind(args, kwargs))
             laws.append((site.packing, encoder(rows, site.batch_shape(len(rows[0])))[0]))
         return laws
 

@@ -58,37 +58,47 @@ class Proposal:
 def correct(
     network: Any, log_density: LogDensity, wanted: int, max_time: float, differentiable: bool
 ) -> tuple[Weighted, Proposal]:
-    """Weighted draws whose effective size reaches `wanted` if the limits allow, and their source."""
+    """Weighted draws whose effective size reaches `wanted` if the limits allow."""
     deadline, size = time.monotonic() + max_time, network.event_shape[0]
     proposal = Proposal([(network, 0.95)])
     pool = proposal.weigh(log_density, 4000)
-    if pool.efficiency < 0.3 or pool.pareto_k > MAX_PARETO_K:
-        proposal, pool = _adapt(
-            proposal, pool, log_density, deadline - max_time / 2, differentiable
-        )
-        # Weights that chose their own proposal look better than they are, so draw afresh.
-        pool = proposal.weigh(log_density, 4000)
     limit = max(_MAX_PROPOSALS, 4 * wanted) if size <= 100 else 4 * wanted
-    while len(pool.points) < limit and time.monotonic() < deadline and pool.efficiency > 1e-3:
-        shortfall = (wanted - pool.ess) / pool.efficiency
-        if shortfall <= 0 and (pool.pareto_k <= MAX_PARETO_K or pool.ess > 4 * wanted):
+    # A large sample can show mass that a small one missed, and is then adapted to in its turn.
+    for attempt in range(3):
+        if pool.efficiency < 0.3 or pool.pareto_k > MAX_PARETO_K:
+            halfway = (time.monotonic() + deadline) / 2
+            proposal = _adapt(
+                network, proposal, pool, log_density, halfway, differentiable and not attempt
+            )
+            # Weights that chose their own proposal look better than they are, so draw afresh.
+            pool = proposal.weigh(log_density, 4000)
+        while (
+            pool.ess < wanted
+            and len(pool.points) < limit
+            and pool.efficiency > 1e-3
+            and time.monotonic() < deadline
+        ):
+            shortfall = 1.05 * (wanted - pool.ess) / pool.efficiency
+            pool = pool.joined(proposal.weigh(log_density, int(min(max(shortfall, 2000), 20_000))))
+        if pool.pareto_k <= MAX_PARETO_K or time.monotonic() > deadline:
             break
-        pool = pool.joined(
-            proposal.weigh(log_density, int(min(max(1.05 * shortfall, 2000), 50_000)))
-        )
     return pool, proposal
 
 
 def _adapt(
+    network: Any,
     proposal: Proposal,
     pool: Weighted,
     log_density: LogDensity,
     deadline: float,
     differentiable: bool,
-) -> tuple[Proposal, Weighted]:
+) -> Proposal:
     """Refit a mixture to tempered weights, round after round, and return the best proposal."""
-    network, size = proposal.guess, pool.points.shape[1]
+    size = pool.points.shape[1]
     batch, least = max(8000, min(5 * size**2, 50_000)), 50 + 5 * size
+
+    def merit(pair: tuple[Proposal, Weighted]) -> float:
+        return pair[1].efficiency / (1 if pair[1].pareto_k <= MAX_PARETO_K else 2)
 
     def attempt(mixture: GaussianMixture, alone: bool) -> tuple[Proposal, Weighted]:
         # The network stays in, so that a mode which the mixture lacks still shows in the weights.
@@ -96,7 +106,7 @@ def _adapt(
         return new, new.weigh(log_density, batch)
 
     is_hopeless = pool.ess < 5
-    best, misses_modes = (proposal, pool), False
+    best, misses_modes = (proposal, pool), proposal.misses_modes
     if pool.ess < least and differentiable:  # climbing is far quicker than tempering
         starts = pool.points[
             torch.cat(
@@ -118,7 +128,7 @@ def _adapt(
             best = max(
                 best,
                 attempt(mixture, is_hopeless and size > 20),
-                key=lambda pair: pair[1].efficiency,
+                key=merit,
             )
             misses_modes = is_hopeless and is_saturated(found)
     pool, stale = best[1], 0
@@ -134,6 +144,6 @@ def _adapt(
         log_weights, power = temper(pool.log_weights, least)
         proposal, pool = attempt(refit(pool.points, log_weights), is_hopeless and size > 20)
         stale = 0 if power < 1 or pool.efficiency > 1.15 * best[1].efficiency else stale + 1
-        best = max(best, (proposal, pool), key=lambda pair: pair[1].efficiency)
+        best = max(best, (proposal, pool), key=merit)
     best[0].misses_modes = misses_modes
-    return best
+    return best[0]

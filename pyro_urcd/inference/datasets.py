@@ -131,7 +131,7 @@ class DataLayout:
         covariates = {id(problem.call.values[name]) for name in self.covariates}
         for name in problem.observed:
             site = problem.sites[name]
-            if not problem.can_score(name) or (
+            if not site.has_density or (
                 not site.fn.batch_shape and not site.value.dim() > len(site.fn.event_shape)
             ):
                 return False

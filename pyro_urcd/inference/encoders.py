@@ -11,7 +11,7 @@ _WIDTH = 32
 
 
 class Data(NamedTuple):
-    """A batch of data sets: `rows` `(B, n, c)`, which are `present` `(B, n)`, and `rest` `(B, r)`."""
+    """Data sets: `rows` `(B, n, c)`, which are `present` `(B, n)`, and `rest` `(B, r)`."""
 
     rows: Tensor
     present: Tensor

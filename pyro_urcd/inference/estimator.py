@@ -37,37 +37,31 @@ class Estimator(nn.Module):
     """An encoder and a conditional law; with groups, a second law for each group's latents.
 
     Args:
-        data: Simulated data sets, from which all scales are taken.
-        vectors: Their latents.
+        example: Data sets of the right shape.
     """
 
     def __init__(
-        self,
-        encoder: Encoder,
-        family: Family,
-        groups: Groups | None,
-        data: Data,
-        vectors: Tensor,
-        width: int,
+        self, encoder: Encoder, family: Family, groups: Groups | None, example: Data, width: int
     ) -> None:
         super().__init__()
-        self.encoder, self.local = (
-            encoder,
-            None if groups is None else _LocalLaw(groups, data, vectors),
-        )
-        encoder.calibrate(data)
-        statistics = self._statistics(data)
-        size = statistics.shape[1]
+        self.width = width
+        self.encoder, self.local = encoder, None if groups is None else _LocalLaw(groups)
+        size = self.to(example.rows.device)._statistics(example.take(slice(2))).shape[1]
         network = ResidualNetwork(
             size + encoder.num_learned, family.num_outputs, width=width, depth=4, gain=1.0
         )
-        self.law = ConditionalMixture(size, family, network=network).to(vectors.device)
-        self.law.standardize.calibrate(statistics)
-        _calibrate(
-            self.law,
-            self.statistics(data),
-            vectors if groups is None else vectors[:, groups.shared],
-        )
+        self.law = ConditionalMixture(size, family, network=network).to(example.rows.device)
+
+    @torch.no_grad()
+    def calibrate(self, data: Data, vectors: Tensor) -> "Estimator":
+        """Take all scales and trends from simulated data sets and their latents."""
+        self.encoder.calibrate(data)
+        if self.local is not None:
+            self.local.calibrate(data, vectors)
+            vectors = vectors[:, self.local.shared]
+        self.law.standardize.calibrate(self._statistics(data))
+        _calibrate(self.law, self.statistics(data), vectors)
+        return self
 
     def _statistics(self, data: Data) -> Tensor:
         statistics = self.encoder.statistics(data)
@@ -99,19 +93,19 @@ class Estimator(nn.Module):
 class _LocalLaw(nn.Module):
     """One law for all groups, given the shared latents, the group's data and its embedding."""
 
-    def __init__(self, groups: Groups, data: Data, vectors: Tensor) -> None:
+    def __init__(self, groups: Groups) -> None:
         super().__init__()
-        self.shared, self.local, self.members = (
-            nn.Buffer(part.to(vectors.device)) for part in groups
-        )
-        count, size = groups.local.shape
+        self.shared, self.local, self.members = (nn.Buffer(part) for part in groups)
+        (count, size), numbers = groups.local.shape, len(groups.shared) + 3
         self.is_one_each = bool(groups.members.bincount(minlength=count)[:count].max() <= 1)
-        self.standardize = Standardize(3).to(vectors.device)
-        data, vectors = data.take(slice(200_000 // count)), vectors[: 200_000 // count]
-        self.standardize.calibrate(self.summaries(data).flatten(0, 1))
-        numbers = len(groups.shared) + 3
+        self.standardize = Standardize(3)
         signature = Signature([Argument("x", (numbers + 1,), levels={numbers: list(range(count))})])
-        self.law = ConditionalMixture(signature, MovingGaussians(3, (size,))).to(vectors.device)
+        self.law = ConditionalMixture(signature, MovingGaussians(3, (size,)))
+
+    def calibrate(self, data: Data, vectors: Tensor) -> None:
+        some = slice(200_000 // len(self.local))
+        data, vectors = data.take(some), vectors[some]
+        self.standardize.calibrate(self.summaries(data).flatten(0, 1))
         inputs = self.inputs(vectors[:, self.shared], self.features(data))
         _calibrate(self.law, inputs.flatten(0, 1), vectors[:, self.local].flatten(0, 1))
 

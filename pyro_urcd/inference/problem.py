@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..distributions.tensors import broadcast_shapes
 from ..nn.arrays import as_numbers, require_finite
+from ..seeding import seeded
 from ..simulation.call import Call
 from ..simulation.dataflow import tensors_in, touched
 from ..simulation.program import Program
@@ -67,7 +68,7 @@ class Problem:
         self.latents = [name for name in everything if name in (wanted or everything)]
         if not self.latents:
             raise ValueError("the model has no latent site to infer")
-        scorable = all(self.can_score(name) for name in everything + self.observed)
+        scorable = all(self.sites[name].has_density for name in everything + self.observed)
         self.has_density = scorable and self.latents == everything
         self.is_static = not any(self._support_moves(name, arguments_vary) for name in self.latents)
         self._refuse_unsupported()
@@ -83,16 +84,6 @@ class Problem:
         """A simulator's data may be passed in an argument named like its deterministic site."""
         read = {id(s.root) for site in self.sites.values() for s in site.reads}
         return [n for n, v in self.call.values.items() if v is not None and id(v) not in read]
-
-    def can_score(self, name: str) -> bool:
-        site = self.sites[name]
-        fn = site.fn
-        while hasattr(fn, "base_dist"):
-            fn = fn.base_dist
-        try:
-            return not isinstance(fn, dist.Delta) and site.fn.log_prob(site.value) is not None
-        except (AttributeError, NotImplementedError):
-            return False
 
     def _support_moves(self, name: str, arguments_vary: bool) -> bool:
         support = coding.element_support(self.sites[name].fn.support)
@@ -227,10 +218,11 @@ class Problem:
         with self.running(call), torch.set_grad_enabled(needs_gradient):
             key = tuple(value.shape for value in data.values())
             if key not in self._densities:
-                example = {
-                    n: coding.encode(self.sites[n].fn.support, self.sites[n].value)
-                    for n in self.latents
-                }
+                with seeded(0):
+                    example = {
+                        n: coding.encode(self.sites[n].fn.support, self.sites[n].value)
+                        for n in self.latents
+                    }
                 self._densities[key] = Density(
                     self.model, call, example, data, decode=self._decoder
                 )
@@ -256,7 +248,7 @@ class Problem:
         """The observed sites' values: those given by name, and the rest as the model reads them."""
         if unknown := [name for name in given if name not in self.observed]:
             raise ValueError(f"data names {unknown}, but the observed sites are {self.observed}")
-        found = {
+        found: dict[str, Any] = {
             n: call.values.get(n) for n in self.observed if self.sites[n].kind == "deterministic"
         }
         found = {name: value for name, value in found.items() if value is not None} | dict(given)

@@ -1,6 +1,6 @@
 """The answer to one query of an amortized guide."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from ..simulation.runner import Values
@@ -28,7 +28,10 @@ class Posterior:
     log_evidence: float | None
     problems: tuple[str, ...]
     data: Values
-    source: Any = field(default=None)
+    source: Any = None  # the model and its arguments
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "source": None}  # a model may not be picklable
 
     @property
     def reliable(self) -> bool:

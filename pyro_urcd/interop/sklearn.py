@@ -77,7 +77,7 @@ class MixtureRegressor(RegressorMixin, BaseEstimator):
         return self.predict_distribution(X).mean.numpy()
 
     def predict_quantiles(self, X: Any, quantiles: Any = (0.05, 0.5, 0.95)) -> np.ndarray:
-        """Quantiles `(rows, len(quantiles))`; for several outputs `(rows, outputs, len(quantiles))`."""
+        """Quantiles `(rows, levels)`; for several outputs `(rows, outputs, levels)`."""
         law, levels = (
             self.predict_distribution(X),
             torch.as_tensor(np.array(quantiles, float)).reshape(-1, 1),

@@ -57,7 +57,8 @@ class Chain(Moving):
         self.mixing = correlation_factor(self._standardize(draws, shift)[1], 1e-3).to(self.mixing)
 
     def forward(self, outputs: Tensor, shift: Tensor) -> tuple[Tensor, ...]:
-        return 0 * outputs[..., :1], outputs.unsqueeze(-2), (self.centre + shift).unsqueeze(-2)
+        origin = (self.centre + shift).expand(*outputs.shape[:-1], -1)
+        return 0 * outputs[..., :1], outputs.unsqueeze(-2), origin.unsqueeze(-2)
 
     def mixture(self, logits: Tensor, *parameters: Tensor) -> Distribution:
         base = _Links(self, *(part.squeeze(-2) for part in parameters))

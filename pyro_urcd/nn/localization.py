@@ -11,7 +11,7 @@ MAX_ROWS, _MAX_NUMBERS = 20_000, 1_000_000
 
 
 class Localization(NamedTuple):
-    """Each input's `distance` to the nearest training input, in standard deviations of the features.
+    """Each input's `distance` to the nearest training input, in standardised features.
 
     It is `inside` if that is at most `radius`. An unseen category, or another value in a column
     that was constant, is infinitely far.

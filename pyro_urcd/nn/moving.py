@@ -286,7 +286,9 @@ def correlation_factor(residuals: Tensor, floor: Tensor | float) -> Tensor:
     moments = torch.lerp(
         moments, moments.diag().diag(), min(size / count, 1.0) if count < 4 * size else 0.0
     )
-    return torch.linalg.cholesky(moments + torch.eye(size).to(moments) * (floor**2 + 1e-6))
+    return torch.linalg.cholesky(
+        moments + torch.eye(size).to(moments) * (floor**2 + 1e-6)
+    ).contiguous()
 
 
 def _ties(values: Tensor) -> tuple[Tensor, Tensor]:

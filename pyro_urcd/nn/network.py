@@ -79,7 +79,13 @@ class ResidualNetwork(nn.Module):
         frequencies: int = 0,
     ) -> None:
         super().__init__()
-        self.in_features, self.members = in_features, members
+        self.in_features = in_features
+        self.sizes = {
+            "width": width,
+            "depth": depth,
+            "members": members,
+            "frequencies": frequencies,
+        }
         self.embeddings = nn.ModuleList(Embedding(members, count) for count in num_levels)
         size = in_features + sum(min(count, _EMBEDDING_SIZE) for count in num_levels)
         self.first = Linear(members, size, width, gain=gain)

@@ -101,7 +101,7 @@ class Trend(nn.Module):
             best = torch.where(better, errors.abs().mean(0), best)
             weight = torch.where(better, axes @ coefficients, weight)
             held_out = torch.where(better, y - errors, held_out)
-        self.weight = weight.to(self.weight.dtype)
+        self.weight = weight.to(self.weight.dtype).contiguous()
         trend = self(features)
         trend[::stride] = (held_out + x_mean @ weight).to(trend.dtype)
         return trend

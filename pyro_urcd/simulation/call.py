@@ -35,6 +35,9 @@ class Call:
         if repeated := given.keys() & (kwargs or {}):
             raise TypeError(f"model_kwargs repeats the positional arguments {sorted(repeated)}")
         given |= kwargs or {}
+        for name, value in list(given.items()):  # each argument is traced by its identity
+            if isinstance(value, Tensor) and sum(value is other for other in given.values()) > 1:
+                given[name] = value.clone()
         lengths = {len(v) for v in given.values() if getattr(v, "ndim", 0)}
         tensors = {name: _as_tensor(name, value, lengths) for name, value in given.items()}
         converted = {name: tensor for name, tensor in tensors.items() if tensor is not None}

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from ..nn import ConditionalMixture, Family, Labels
-from ..nn.inputs import Signature
 from ..seeding import draw_seed, seeded
 from ..training.law_training import build_law, train_law
 from .blocks import OUTCOME, Blocks
@@ -129,10 +128,7 @@ def distill(
             held_out = _reference(blocks, source.held_out, 5 * num_checks)
             if support is None and components is None and has_exact_law(task):
                 _require_randomness(task, held_out[1])
-                law = EnsembleLaw(
-                    task,
-                    Signature([task.argument(name, call.values[name], {}) for name in task.inputs]),
-                )
+                law = EnsembleLaw.from_task(task)
                 law.report = _report(law, *held_out)
                 return law
             values, draws = _training_examples(blocks, source, budget)

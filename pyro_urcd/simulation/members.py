@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..distributions import GaussianMixture
-from ..nn import MovingGaussians
+from ..nn import Family, MovingGaussians
 from ..nn.inputs import Signature
 from .call import Call
 from .ensemble import Ensemble
@@ -49,20 +49,32 @@ class EnsembleLaw(PredictiveLaw):
     that the law has a density.
     """
 
-    def __init__(self, task: Task, signature: Signature) -> None:
+    def __init__(
+        self, signature: Signature, family: Family, ensemble: Ensemble, call: Call
+    ) -> None:
+        super().__init__(signature, family, network=ensemble)
+        self.call = call
+        self.width: Tensor = nn.Buffer(torch.ones(family.event_shape))
+
+    @classmethod
+    def from_task(cls, task: Task) -> "EnsembleLaw":
         program: Any = task.program
-        loc = self._checked(_parameters(program.model, program.call))[0]
-        family = MovingGaussians(loc.shape[1], loc.shape[2:], diagonal=True)
-        super().__init__(signature, family, network=copy.deepcopy(program.model))
-        self.width: Tensor = nn.Buffer(
-            (1e-3 * loc.std(1).mean(0)).clamp(min=torch.finfo(loc.dtype).tiny ** 0.5)
+        loc, values = (
+            cls._checked(_parameters(program.model, program.call))[0],
+            [program.call.values[name] for name in task.inputs],
+        )
+        signature = Signature(
+            [task.argument(n, v, {}) for n, v in zip(task.inputs, values, strict=True)]
         )
         one_row = {name: program.call.values[name][:1].clone() for name in task.inputs}
         originals = {n: v[:1] if n in one_row else v for n, v in program.call.originals.items()}
-        self.call = dataclasses.replace(program.call.with_values(one_row), originals=originals)
-        values = [program.call.values[name] for name in task.inputs]
-        self.to(loc.device).standardize.calibrate(self.raw_features(values)[0])
-        self.requires_grad_(False).remember(values)
+        call = dataclasses.replace(program.call.with_values(one_row), originals=originals)
+        family = MovingGaussians(loc.shape[1], loc.shape[2:], diagonal=True)
+        law = cls(signature, family, copy.deepcopy(program.model), call).to(loc.device)
+        law.width = (1e-3 * loc.std(1).mean(0)).clamp(min=torch.finfo(loc.dtype).tiny ** 0.5)
+        law.standardize.calibrate(law.raw_features(values)[0])
+        law.requires_grad_(False).remember(values)
+        return law
 
     @staticmethod
     def _checked(parameters: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor]:

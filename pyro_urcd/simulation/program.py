@@ -47,6 +47,7 @@ class Program:
             inspected sites. Without any, the rows may be the training rows.
         inputs: Arguments known to hold rows.
         data: Conditioned sites that are known to be data, and so are never held.
+        replay_all: Says that these are the training rows, whose latents are replayed too.
 
     Attributes:
         sites: The model's sites in execution order.
@@ -67,6 +68,7 @@ class Program:
         targets: Callable[[Mapping[str, Site]], list[str]] | None = None,
         inputs: Collection[str] = (),
         data: Collection[str] = (),
+        replay_all: bool = False,
     ) -> None:
         self.model, self.guide = model, guide
         self._inspect_first_that_runs(call, posterior_samples)
@@ -85,9 +87,7 @@ class Program:
                 f"the posterior holds {list(self.posterior.example)}, none of the model's latents "
                 f"{latents}"
             )
-        self.replayed = {
-            name for name in offered if name not in resample and name not in self.targets
-        }
+        self.replayed = {name for name in offered if name not in {*resample, *self.targets, *data}}
         read = {
             parent
             for site in self.sites.values()
@@ -115,7 +115,7 @@ class Program:
         self.doubtful: list[str] = []
         self._amortized = False
         self._kept_axes: dict[str, int | None] = {}
-        if self.replayed or self.targets:
+        if (self.replayed and not replay_all) or self.targets:
             outcomes = (
                 self.targets
                 or list(self._data)
@@ -167,6 +167,10 @@ class Program:
                 self.sites = self.inspector.sites
                 return
         raise errors[0]
+
+    @property
+    def observed_sites(self) -> list[str]:
+        return list(self._data)
 
     def observed_elements(self, tensor: Tensor) -> Tensor:
         """Which elements of a tensor the model observes."""

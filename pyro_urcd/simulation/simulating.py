@@ -35,6 +35,7 @@ class Simulation(Mapping[str, Tensor]):
     vectorized: bool
     reason: str
     replayed: tuple[str, ...]
+    source: Any = None  # the model and its arguments
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self.draws:
@@ -48,6 +49,9 @@ class Simulation(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self.draws)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "source": None}  # a model may not be picklable
 
     def __repr__(self) -> str:
         shapes = {name: tuple(value.shape) for name, value in self.items()}
@@ -134,4 +138,4 @@ def simulate(
     ):
         warnings.warn(f"the model's output {NO_RANDOMNESS}", stacklevel=2)
     replayed = tuple(name for name in program.sites if name in program.replayed)
-    return Simulation(draws, runner.vectorized, runner.reason, replayed)
+    return Simulation(draws, runner.vectorized, runner.reason, replayed, (model, program.call))

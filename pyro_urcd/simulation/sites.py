@@ -171,6 +171,17 @@ class Site:
     observation: Any = None
 
     @property
+    def has_density(self) -> bool:
+        """Whether it can be scored, unlike a simulator's output."""
+        base = self.fn
+        while hasattr(base, "base_dist"):
+            base = base.base_dist
+        try:
+            return not isinstance(base, dist.Delta) and self.fn.log_prob(self.value) is not None
+        except (AttributeError, NotImplementedError):
+            return False
+
+    @property
     def parents(self) -> set[str]:
         return {source.site for source in self.reads | self.data if source.site}
 

@@ -93,7 +93,13 @@ def fit(
 
 
 def _choose_plan(
-    signature: Signature, x: Any, outcomes: Tensor, support: Any, names: Any, *training: Any
+    signature: Signature,
+    x: Any,
+    outcomes: Tensor,
+    support: Any,
+    names: Any,
+    weights: Any,
+    objective: Objective | None,
 ) -> tuple[Plan, ConditionalMixture | None]:
     """Try each variant briefly, with few members and the same folds, and keep those that help.
 
@@ -111,7 +117,9 @@ def _choose_plan(
         if "num_components" in change and isinstance(law.components, Labels):
             continue
         with seeded(seed):
-            history = train_law(law, [x], outcomes, *training, progress=False, plan=brief).history
+            history = train_law(
+                law, [x], outcomes, weights, objective, progress=False, plan=brief
+            ).history
         # Chance alone moves the validation loss, and more components cost time.
         margin = (0.15 + 8 / math.sqrt(len(outcomes))) * ("num_components" in change)
         if best is None or min(history.validation) < least - margin:

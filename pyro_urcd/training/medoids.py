@@ -106,11 +106,8 @@ def _cover(draws: Tensor, tolerance: float) -> tuple[Tensor, Tensor]:
     points = draws.reshape(*draws.shape[:2], -1)
     means, is_scalar = points.mean(1), points.shape[2] == 1
     points = sort(points[..., 0]).unsqueeze(-1) if is_scalar else points
-    gaps, labels, centres = (
-        torch.full_like(means[:, 0], torch.inf),
-        torch.zeros_like(means[:, 0]).long(),
-        [],
-    )
+    centres: list[Tensor] = []
+    gaps, labels = (torch.full_like(means[:, 0], torch.inf), torch.zeros_like(means[:, 0]).long())
     while gaps.max() > tolerance:
         if len(centres) == _MAX_COMPONENTS:
             raise ValueError(f"tolerance {tolerance} needs over {_MAX_COMPONENTS} components")

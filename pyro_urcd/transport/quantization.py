@@ -125,7 +125,7 @@ def _on_the_line(points: Tensor, masses: Tensor, count: int) -> tuple[Tensor, Te
 
 
 def _k_medians(points: Tensor, masses: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Lloyd's iteration with Weiszfeld steps. Each point goes to its nearest atom, so the cost is W1."""
+    """Lloyd's iteration with Weiszfeld steps. Points go to the nearest atom: the cost is W1."""
     points, masses = points[masses > 0], masses[masses > 0]
     centres = k_means(points, count, iterations=3)[0]
     for _ in range(20):

@@ -1,0 +1,109 @@
+"""The container of a saved file: tensors in safetensors, and a JSON description in its header."""
+
+import json
+import math
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+FORMAT = 1
+_KEY = "pyro_urcd"
+
+
+class Writer:
+    """Collects tensors, and describes values as JSON that refers to them."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, Tensor] = {}
+
+    def value(self, value: Any) -> Any:
+        """Nested tensors, numbers, strings and None."""
+        value = value.item() if isinstance(value, np.generic) else value
+        if isinstance(value, Tensor):
+            name = str(len(self.tensors))
+            self.tensors[name] = value.detach().to("cpu", copy=True).contiguous()
+            return {"tensor": name}
+        if isinstance(value, dict):
+            return {"dict": [[self.value(key), self.value(item)] for key, item in value.items()]}
+        if isinstance(value, list | tuple):
+            items = [self.value(item) for item in value]
+            return items if isinstance(value, list) else {"tuple": items}
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"float": str(value)}
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        raise TypeError(
+            f"cannot save a value of type {type(value).__name__}; files hold only tensors, "
+            "numbers and text"
+        )
+
+
+def write(path: str | os.PathLike[str], description: dict[str, Any]) -> None:
+    """Replace the file at once, so that a crash leaves the old one whole."""
+    writer, target = Writer(), Path(path).resolve()
+    header = json.dumps({"format": FORMAT, "content": writer.value(description)})
+    content = safetensors.torch.save(writer.tensors, {_KEY: header})
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as folder:
+        draft = Path(folder, target.name)
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            draft.chmod(target.stat().st_mode)
+        draft.replace(target)
+
+
+def read(path: str | os.PathLike[str], device: torch.device | str = "cpu") -> dict[str, Any]:
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"path {os.fspath(path)!r} is not a file")
+    try:
+        with safetensors.safe_open(os.fspath(path), "pt") as file:
+            header = json.loads((file.metadata() or {})[_KEY])
+            tensors = {name: file.get_tensor(name).to(device, copy=True) for name in file.keys()}  # noqa: SIM118
+        version = int(header["format"])
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"{os.fspath(path)!r} is truncated, or was not saved by pyro_urcd"
+        ) from error
+    if version > FORMAT:
+        raise ValueError(
+            f"{os.fspath(path)!r} has format {version}, but this version reads up to {FORMAT}; "
+            "upgrade pyro_urcd"
+        )
+
+    def value(item: Any) -> Any:
+        match item:
+            case {"tensor": name}:
+                return tensors[name]
+            case {"dict": pairs}:
+                return {value(key): value(own) for key, own in pairs}
+            case {"tuple": items}:
+                return tuple(map(value, items))
+            case {"float": text}:
+                return float(text)
+        return list(map(value, item)) if isinstance(item, list) else item
+
+    return value(header["content"])
+
+
+def restore(module: nn.Module, state: dict[str, Tensor]) -> None:
+    """Give a module saved tensors, with their dtype. Only buffers may differ in shape."""
+    own, parameters = module.state_dict(), dict(module.named_parameters(remove_duplicate=False))
+    wrong = sorted(own.keys() ^ state.keys()) or [
+        n for n, p in parameters.items() if p.shape != state[n].shape
+    ]
+    if wrong:
+        raise ValueError(f"the modules passed to load differ from the saved ones in {wrong[:5]}")
+    for name, tensor in state.items():
+        path, _, attribute = name.rpartition(".")
+        if name in parameters:
+            parameters[name].data = tensor
+        else:
+            setattr(module.get_submodule(path), attribute, tensor)

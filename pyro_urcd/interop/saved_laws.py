@@ -1,0 +1,179 @@
+"""Laws and generators as plain descriptions, and back."""
+
+import copy
+import dataclasses
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import nn as parts
+from ..distributions import Pushforward
+from ..nn import ConditionalMixture, Family
+from ..nn.generators import RandomFeatureGenerator
+from ..nn.inputs import Argument, Signature
+from ..nn.network import ResidualNetwork
+from ..nn.supports import Support
+from ..simulation import PredictiveLaw
+from ..simulation.call import Call
+from ..simulation.ensemble import Ensemble
+from ..simulation.members import EnsembleLaw
+from ..simulation.report import Report
+from ..simulation.uncertainty import PositiveMeans
+from ..training.loop import History
+from .archive import restore
+
+_MOVING = {kind.__name__: kind for kind in (parts.MovingGaussians, parts.MovingAtoms, parts.Chain)}
+
+
+def passed(modules: dict[str, Any], name: str) -> Any:
+    """A copy of one of the user's own objects, which a file cannot hold."""
+    if modules.get(name) is None:
+        raise ValueError(
+            f"the file was saved with your own {name}; pass one like it to load as {name}="
+        )
+    return copy.deepcopy(modules[name])
+
+
+def describe_generators(law: Pushforward) -> dict[str, Any]:
+    own = [isinstance(g, RandomFeatureGenerator) for g in law.generators]
+    return {
+        "features": [len(g.offset) for g in law.generators] if all(own) else None,
+        "shapes": [law.latent_dim, tuple(law.batch_shape), tuple(law.event_shape)],
+        "state": dict(nn.ModuleList(law.generators).state_dict()),
+    }
+
+
+def build_generators(saved: dict[str, Any], modules: dict[str, Any]) -> Pushforward:
+    latent_dim, batch_shape, event_shape = saved["shapes"]
+    if saved["features"] is None:
+        generators = passed(modules, "network")
+        generators = (
+            [generators] if not isinstance(generators, list | tuple | nn.ModuleList) else generators
+        )
+    else:
+        generators = [
+            RandomFeatureGenerator(event_shape, count, 1.0) for count in saved["features"]
+        ]
+    restore(nn.ModuleList(generators).requires_grad_(False), saved["state"])
+    return Pushforward(
+        generators if len(generators) > 1 else generators[0], latent_dim, event_shape
+    ).expand(batch_shape)
+
+
+def describe_family(family: Any) -> dict[str, Any]:
+    kind, event_shape = type(family), tuple(family.event_shape)
+    if kind in _MOVING.values():
+        options = {"diagonal": family.diagonal} if kind is parts.MovingGaussians else {}
+        details = {
+            "size": family.num_components,
+            "support": dataclasses.asdict(family.support),
+            "options": options,
+        }
+    elif kind is parts.Labels:
+        details = {"values": family.atoms[:, 0], "names": family.names}
+    elif kind is parts.FixedAtoms:
+        details = {
+            "shape": tuple(family.atoms.shape),
+            "weighted": family.weights is not None,
+            "bandwidth": family.bandwidth,
+        }
+    elif kind in (parts.Generators, PositiveMeans):
+        details = {"size": family.num_outputs}
+    elif kind is parts.FixedComponents and isinstance(family.components, Pushforward):
+        details = {"generators": describe_generators(family.components)}
+    else:
+        return {"kind": "own", "size": family.num_outputs, "event_shape": event_shape}
+    return {"kind": kind.__name__, "event_shape": event_shape, **details}
+
+
+def build_family(saved: dict[str, Any], modules: dict[str, Any]) -> Family:
+    match saved["kind"]:
+        case kind if kind in _MOVING:
+            return _MOVING[kind](
+                saved["size"],
+                saved["event_shape"],
+                support=Support(**saved["support"]),
+                **saved["options"],
+            )
+        case "Labels":
+            return parts.Labels(saved["values"], saved["names"])
+        case "FixedAtoms":
+            weights = torch.ones(saved["shape"][:2]) if saved["weighted"] else None
+            return parts.FixedAtoms(
+                torch.zeros(saved["shape"]), weights=weights, bandwidth=saved["bandwidth"]
+            )
+        case "Generators":
+            return parts.Generators(saved["size"], saved["event_shape"])
+        case "PositiveMeans":
+            return PositiveMeans(saved["size"])
+        case "FixedComponents":
+            return parts.FixedComponents(build_generators(saved["generators"], modules))
+    family = passed(modules, "components")
+    if (family.num_outputs, family.event_shape) != (saved["size"], saved["event_shape"]):
+        raise ValueError("components differs in size or event shape from the saved family")
+    return family
+
+
+def describe_law(law: Any) -> dict[str, Any]:
+    network, is_own = law.network, not isinstance(law.network, ResidualNetwork)
+    children = {
+        name: describe_law(child)
+        for name, child in law.named_children()
+        if name in ("mean_law", "parts")
+    }
+    return {
+        "signature": dataclasses.asdict(law.signature),
+        "family": describe_family(law.components),
+        "network": None if is_own else network.sizes,
+        "has_feature_map": law.feature_map is not None,
+        "history": law.history and dataclasses.asdict(law.history),
+        "resting": law._resting,
+        "trainable": [name for name, p in law.named_parameters() if p.requires_grad],
+        "report": tuple(law.report) if isinstance(law, PredictiveLaw) else None,
+        "children": children,
+        "part_shape": getattr(law, "part_shape", None),
+        "ensemble": [
+            law.call.values,
+            law.call.num_positional,
+            law.call.as_given,
+            len(network.members),
+        ]
+        if isinstance(law, EnsembleLaw)
+        else None,
+        "state": {n: t for n, t in law.state_dict().items() if n.partition(".")[0] not in children},
+    }
+
+
+def build_law(saved: dict[str, Any], modules: dict[str, Any]) -> ConditionalMixture:
+    arguments = [Argument(**argument) for argument in saved["signature"]["arguments"]]
+    signature = Signature(**{**saved["signature"], "arguments": arguments})
+    family = build_family(saved["family"], modules)
+    law: Any
+    if saved["ensemble"]:
+        values, num_positional, as_given, count = saved["ensemble"]
+        members = passed(modules, "model")
+        if not isinstance(members, list | tuple | nn.ModuleList) or len(members) != count:
+            raise ValueError(f"model must be the list of the ensemble's {count} members")
+        originals = {a.name: values[a.name].cpu().numpy() for a in arguments} if as_given else {}
+        law = EnsembleLaw(
+            signature,
+            family,
+            Ensemble(list(members)),
+            Call(values, num_positional, originals, as_given),
+        )
+    else:
+        options = saved["network"] or {"network": passed(modules, "network")}
+        feature_map = passed(modules, "feature_map") if saved["has_feature_map"] else None
+        law = (PredictiveLaw if saved["report"] else ConditionalMixture)(
+            signature, family, feature_map=feature_map, **options
+        )
+    restore(law, saved["state"])
+    for name, child in saved["children"].items():
+        setattr(law, name, build_law(child, modules))
+    for name, parameter in law.named_parameters():
+        parameter.requires_grad_(name in saved["trainable"])
+    law.history, law._resting = saved["history"] and History(**saved["history"]), saved["resting"]
+    if saved["report"]:
+        law.report, law.part_shape = Report(*saved["report"]), saved["part_shape"]
+    return law.eval()
