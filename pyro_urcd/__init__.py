@@ -13,7 +13,7 @@ from .nn import (
     MovingAtoms,
     MovingGaussians,
 )
-from .simulation import distill, simulate
+from .simulation import distill, read_folder, simulate
 from .training import fit, fit_generator, fit_medoids, objectives
 from .transport import project, quantize, wasserstein
 
@@ -40,6 +40,7 @@ __all__ = [
     "objectives",
     "project",
     "quantize",
+    "read_folder",
     "sample_by_component",
     "save",
     "simulate",

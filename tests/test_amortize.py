@@ -359,3 +359,48 @@ def test_c2st_reaches_the_bayes_accuracy():
     assert urcd.diagnostics.c2st(first, second + torch.tensor([1.0, 0])) == pytest.approx(
         stats.norm.cdf(0.5), abs=0.02
     )
+
+
+def test_named_data_replace_the_example_whole():
+    def model(y, other, noise=1.0):
+        location(y)
+        pyro.deterministic("total", y.sum())
+        pyro.sample("other", dist.Normal(0.0, noise), obs=other)
+
+    guide = amortize(location, torch.zeros(20), steps=20)
+    assert guide.posterior(data={"y": [2.0]}).samples["mu"].mean().item() == pytest.approx(
+        1, abs=0.03
+    )
+    with pytest.raises(ValueError, match="up to 20"):
+        guide(torch.zeros(50))
+    guide = amortize(model, torch.zeros(2), torch.tensor(0.0), steps=20)
+    post = guide.posterior(data={"y": [1.0, 2.0], "other": 0.0}, model_kwargs={"noise": 1.0})
+    assert post.samples["total"].eq(3).all()
+    with pytest.raises(ValueError, match="lacks the observed sites"):
+        guide.posterior(data={"y": [1.0, 2.0]})
+
+
+def test_rows_that_differ_only_in_some_runs_are_no_set():
+    def model(y):
+        slope = pyro.sample("z", dist.Bernoulli(0.001)) * pyro.sample("w", dist.Normal(0.0, 1.0))
+        with pyro.plate("rows", 10):
+            pyro.sample("y", dist.Normal(slope * torch.linspace(-1, 1, 10), 1.0), obs=y)
+
+    assert amortize(model, torch.zeros(10), steps=1).datasets.kind == "flat"
+
+
+def test_changes_that_are_easy_to_miss_are_refused():
+    with pytest.raises(ValueError, match="sites differ"):
+        amortize(autoregression, torch.zeros(3), steps=1).posterior(torch.zeros(5))
+
+    def model(data):
+        regression(data["x"], data["y"])
+
+    x = torch.randn(5, 1)
+    guide = amortize(model, {"x": x.clone(), "y": torch.zeros(5)}, steps=20)
+    assert_exact(guide.posterior({"x": x, "y": x[:, 0]}), x, x[:, 0])
+    with pytest.raises(ValueError, match="data differs"):
+        guide.posterior({"x": -x, "y": x[:, 0]})
+    guide = amortize(regression, x, torch.zeros(5), steps=1)
+    with pytest.raises(ValueError, match="x differs"):
+        guide.posterior(x.neg_(), torch.zeros(5))

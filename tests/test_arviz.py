@@ -124,3 +124,11 @@ def test_pairs():
     axes = urcd.diagnostics.plot_pairs({"$a_{$": torch.randn(50), "b": torch.randn(50, 2)})
     assert axes.shape == (3, 3)
     axes[2, 0].figure.canvas.draw()
+
+
+def test_latents_from_the_prior_are_not_called_posterior():
+    with pytest.warns(UserWarning, match="lacks"):
+        draws = urcd.simulate(model, Y, posterior_samples={"spare": torch.zeros(9, 2)})
+    data = urcd.to_arviz(draws)
+    assert list(data["posterior"].data_vars) == ["spare"]
+    assert "log_likelihood" not in groups(data)

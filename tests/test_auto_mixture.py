@@ -245,3 +245,18 @@ def test_weights_are_learned_beside_another_guide_or_inside_a_function():
 def test_mistakes_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         urcd.AutoMixture(signs, **options)(torch.ones(100, 1))
+
+
+def test_guides_for_other_sites_keep_apart_and_moving_supports_are_refused():
+    first, second = (
+        urcd.AutoMixture(lambda n=name, m=mean: pyro.sample(n, dist.Normal(m, 0.1)))
+        for name, mean in (("a", 5.0), ("b", 1.0))
+    )
+    first()
+    pyro.clear_param_store()
+    second()
+    assert first.median()["a"].item() == pytest.approx(5, abs=0.05)
+    with pytest.raises(ValueError, match="depend on other latents"):
+        urcd.AutoMixture(
+            lambda: pyro.sample("b", dist.Uniform(0.0, pyro.sample("a", dist.Exponential(1.0))))
+        )()

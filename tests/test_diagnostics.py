@@ -121,3 +121,17 @@ def test_plots_return_axes_and_keep_names_as_text():
         ax.figure.canvas.draw()
         assert ax.has_data()
     matplotlib.pyplot.close("all")
+
+
+def test_wrong_dependence_and_ignored_late_columns():
+    def law(x, sign=1.0):
+        return dist.MultivariateNormal(
+            torch.zeros(len(x), 2), torch.tensor([[1, 0.8 * sign], [0.8 * sign, 1]])
+        )
+
+    x = torch.zeros(400)
+    assert_finds(diagnostics.check_law(law, x, law(x, -1.0).sample()), "dependence")
+    data = torch.randn(600, 100)
+    assert_finds(
+        diagnostics.check_posteriors(data[:, -1:], torch.randn(50, 600, 1), data), "ignore its data"
+    )

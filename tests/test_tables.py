@@ -169,3 +169,22 @@ def test_pipelines_and_quantiles():
     assert np.mean((quantiles[:, 0, 0] < y) & (y < quantiles[:, 0, 1])) == pytest.approx(
         0.8, abs=0.1
     )
+
+
+def test_outcomes_are_matched_by_name_and_labels_have_regions():
+    x, y = (
+        np.random.rand(300),
+        pd.DataFrame({"u": np.random.randn(300), "v": 100 + np.random.randn(300)}),
+    )
+    law = urcd.fit(x, y, steps=20)
+    assert_close(
+        law.interval(x[:2], calibration=(x, y[["v", "u"]])), law.interval(x[:2], calibration=(x, y))
+    )
+    labels = np.where(x < 0.5, "low", "high")
+    law = urcd.fit(x, labels, steps=100)
+    assert law.region([0.1, 0.1], calibration=(x, labels)).contains(["low", "high"]).tolist() == [
+        True,
+        False,
+    ]
+    with pytest.raises(ValueError, match="use region"):
+        law.interval(x)

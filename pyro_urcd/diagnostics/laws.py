@@ -9,12 +9,13 @@ from torch import Tensor
 
 from ..distributions import EmpiricalMixture
 from ..distributions.scores import crps
+from ..nn import ConditionalMixture
 from ..seeding import seeded
 from ..training.outcomes import read_outcomes
 from ..transport import wasserstein
 from ..transport.measures import is_atomic
 from .report import Report, bootstrap
-from .uniformity import exceeds_chance, findings, frequencies
+from .uniformity import exceeds_chance, findings, frequencies, is_uneven, rank
 
 _DRAWS = 200  # of the law, where a score needs them
 
@@ -38,9 +39,9 @@ def check_law(
     inputs, y = (args, None) if draws is not None else (args[:-1], args[-1])
     with seeded(seed), torch.no_grad():
         batch = law(*inputs)
-        outcomes = read_outcomes(
-            y, draws, getattr(getattr(law, "components", None), "names", None)
-        )[0]
+        if isinstance(law, ConditionalMixture):
+            y, draws = (None if given is None else law.read_outcomes(given) for given in (y, draws))
+        outcomes = read_outcomes(y, draws)[0]
         if (
             outcomes.shape[:1] != batch.batch_shape
             or outcomes[0, 0].numel() != batch.event_shape.numel()
@@ -135,6 +136,20 @@ def _pit(law: Any, sample: Tensor, truth: Tensor) -> Tensor:
     )
 
 
+def _joint_ranks(sample: Tensor, truth: Tensor) -> Tensor:
+    """The rank of each outcome's Mahalanobis distance among those of the law's own draws."""
+    fitted, others = sample.chunk(2)
+    centre = fitted.mean(0)
+    moments = torch.einsum("sni,snj->nij", fitted - centre, fitted - centre)
+    precision = torch.linalg.inv(
+        moments + (0.02 * moments.diagonal(dim1=1, dim2=2) + 1e-300).diag_embed()
+    )
+    own, true = (
+        torch.einsum("sni,nij,snj->sn", t - centre, precision, t - centre) for t in (others, truth)
+    )
+    return torch.stack([rank(distance, own) for distance in true[:20]])
+
+
 def _check_numbers(law: Any, sample: Tensor, truth: Tensor) -> Report:
     own, points = (t.reshape(*t.shape[:2], -1).double() for t in (sample, truth))
     scores = {}
@@ -170,9 +185,12 @@ def _check_numbers(law: Any, sample: Tensor, truth: Tensor) -> Report:
         for level in (0.5, 0.9)
     }
     names = ["the law"] if size == 1 else [f"coordinate {index}" for index in range(size)]
+    problems = findings(pit, names)
+    if size > 1 and not problems and is_uneven(_joint_ranks(own, points).T, 1):
+        problems.append("the coordinates are right one by one, but their dependence is wrong")
     return Report(
         f"The law at {len(pit)} inputs",
         {n: bootstrap(v) for n, v in scores.items()},
-        tuple(findings(pit, names)),
+        tuple(problems),
         {"PIT": frequencies(pit)},
     )

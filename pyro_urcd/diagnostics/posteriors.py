@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ..inference import AmortizedGuide
 from ..nn.arrays import as_numbers, require_finite
-from ..nn.scaling import Standardize
+from ..nn.scaling import Standardize, Trend
 from ..seeding import seeded
 from .report import Estimate, Report, bootstrap
 from .two_samples import paired_accuracy
-from .uniformity import findings, frequencies, is_uneven
+from .uniformity import findings, frequencies, is_uneven, rank
 
 
 def check_guide(
@@ -30,7 +30,7 @@ def check_guide(
     problem = guide.problem
     with seeded(seed), torch.no_grad(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "the posterior is unreliable")
-        draws = problem.simulate(problem.call, num_datasets)
+        (draws,) = problem.simulate([(problem.call, num_datasets)])
         valid = torch.stack([v.reshape(len(v), -1).isfinite().all(1) for v in draws.values()]).all(
             0
         )
@@ -97,11 +97,11 @@ def check_posteriors(
         data.reshape(size, -1),
     )
     with seeded(seed):
-        ranks = _rank(truth, draws)
+        ranks = rank(truth, draws)
         scale = _standardizer(truth)
         truth, draws = scale(truth), scale(draws)
         centres = truth.roll(1, 0)
-        joint = _rank((truth - centres).norm(dim=-1), (draws - centres).norm(dim=-1))
+        joint = rank((truth - centres).norm(dim=-1), (draws - centres).norm(dim=-1))
         accuracy = _classify(truth, draws, _standardizer(data)(data))
         problems = findings(
             ranks.unsqueeze(1), list(names or (f"coordinate {i}" for i in range(truth.shape[1])))
@@ -128,13 +128,6 @@ def check_posteriors(
     )
 
 
-def _rank(truth: Tensor, draws: Tensor) -> Tensor:
-    """The truth's place among the draws, with ties broken at random, between 0 and 1."""
-    return ((draws < truth).sum(0) + torch.rand_like(truth) * ((draws == truth).sum(0) + 1)) / (
-        len(draws) + 1
-    )
-
-
 def _standardizer(values: Tensor) -> Standardize:
     scale = Standardize(values.shape[1]).to(values.device)
     scale.calibrate(values)
@@ -149,5 +142,15 @@ def _classify(truth: Tensor, draws: Tensor, data: Tensor) -> float:
         .nan_to_num()
         .clamp(-10, 10)
     )
-    features = torch.cat([points, own, data[:, None, :64].expand(-1, 2, -1)], -1)
+    # Long data reach it through their first columns, and through a linear guess of the truth.
+    guess = Trend(data.shape[1], truth.shape[1]).to(data).calibrate(data, truth).unsqueeze(1)
+    features = torch.cat(
+        [
+            points,
+            own,
+            points - guess,
+            data[:, None, : 64 if data.shape[1] <= 64 else 16].expand(-1, 2, -1),
+        ],
+        -1,
+    )
     return paired_accuracy(features[: len(features) // 5 * 5].float(), width=32)

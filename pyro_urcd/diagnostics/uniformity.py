@@ -50,3 +50,10 @@ def findings(pit: Tensor, names: list[str]) -> list[str]:
         if not shift and not spread and is_uneven(own, len(names)):
             found.append(f"{name} has the wrong shape")
     return found
+
+
+def rank(truth: Tensor, draws: Tensor) -> Tensor:
+    """The truth's place among the draws, with ties broken at random, between 0 and 1."""
+    return ((draws < truth).sum(0) + torch.rand_like(truth) * ((draws == truth).sum(0) + 1)) / (
+        len(draws) + 1
+    )

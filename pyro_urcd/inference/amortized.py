@@ -80,7 +80,13 @@ class AmortizedGuide(nn.Module):
                     like.device, like.dtype if like.is_floating_point() else None
                 )
         call = Call(values, max(len(args), trained.num_positional))
-        observations = problem.read_data(call, data or {})
+        if (
+            data is not None
+            and not args
+            and (missing := [n for n in problem.observed if n not in data])
+        ):
+            raise ValueError(f"data lacks the observed sites {missing}")
+        call, observations = problem.with_data(call, data or {})
         self.datasets.check(call, observations)
         return call, observations
 
@@ -146,16 +152,8 @@ class AmortizedGuide(nn.Module):
     ) -> list[Posterior]:
         size, data = require_count("num_samples", size), self._data(queries)
         weigh = weigh and self.problem.has_density
-        if (
-            self.datasets.kind == "set"
-            and not weigh
-            and (largest := max(len(next(iter(d.values()))) for _, d in queries))
-            > self.datasets.max_rows
-        ):
-            raise ValueError(
-                f"the data have {largest} rows, but the network knows sets of up to "
-                f"{self.datasets.max_rows}; only correction can answer for more"
-            )
+        if not weigh:
+            self._refuse_large_sets(queries)
         unusual = (nearest(self.estimator.statistics(data), self.known)[0] > self.radius).tolist()
         step, results = 1 if weigh else max(2**17 // size, 1), []
         for start in range(0, len(queries), step):
@@ -172,6 +170,18 @@ class AmortizedGuide(nn.Module):
         for problem in dict.fromkeys(problem for result in results for problem in result.problems):
             warnings.warn(f"the posterior is unreliable: {problem}", stacklevel=4)
         return results
+
+    def _refuse_large_sets(self, queries: Sequence[Query]) -> None:
+        if self.datasets.kind == "set":
+            largest, limit = (
+                max(len(next(iter(d.values()))) for _, d in queries),
+                self.datasets.max_rows,
+            )
+            if largest > limit:
+                raise ValueError(
+                    f"the data have {largest} rows, but the network knows sets of up to {limit}; "
+                    "only correction can answer for more"
+                )
 
     def _corrected(
         self, network: Any, query: Query, size: int, max_time: float, problems: list[str]
@@ -219,6 +229,7 @@ class AmortizedGuide(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Values:
         """Draw the latents from the network, as a Pyro guide."""
         query = self._query(args, kwargs, None)
+        self._refuse_large_sets([query])
         if pyro.poutine.runtime.am_i_wrapped():
             pyro.module(f"AmortizedGuide{id(self)}", self.estimator)
         site = _Vector(self.estimator(self._data([query])), (), not self._has_integers)

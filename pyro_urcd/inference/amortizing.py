@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import os
 import time
 import warnings
 from collections.abc import Callable, Collection, Mapping
@@ -10,8 +11,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..nn import Chain, MovingGaussians
-from ..seeding import draw_seed, seeded
+from ..seeding import seeded
 from ..simulation.call import Call
+from ..simulation.runner import claim, resources_for
 from ..simulation.simulating import as_names, require_count
 from ..training.loop import History, Schedule, train
 from .amortized import AmortizedGuide
@@ -38,6 +40,8 @@ def amortize(
     model_kwargs: Mapping[str, Any] | None = None,
     steps: int | None = None,
     max_time: float | None = None,
+    n_jobs: int = 1,
+    folder: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
     seed: int | None = None,
 ) -> AmortizedGuide:
@@ -60,6 +64,10 @@ def amortize(
         model_kwargs: The model's keyword arguments.
         steps: The most gradient steps.
         max_time: A limit on the seconds of training, which makes the result depend on timing.
+        n_jobs: How many joblib workers share a model that runs one draw at a time; -1 for all.
+            The draws do not depend on it.
+        folder: Keeps finished chunks, so that the same call resumes a run that was killed.
+            It implies a fixed budget.
         progress: Whether to show a bar. By default, on terminals and in notebooks.
         seed: Makes the guide repeatable, and leaves the global random state alone.
     """
@@ -81,24 +89,28 @@ def amortize(
         drawn = args if function is None else function()
         return Call.bind(model, drawn if isinstance(drawn, tuple) else (drawn,), model_kwargs)
 
-    with seeded(draw_seed() if seed is None else seed):
+    resources, seed = resources_for(n_jobs, folder, seed)
+    with seeded(seed):
         calls = [draw_call() for _ in range(1 if function is None else 200)]
         example = max(calls, key=lambda call: sum(t.numel() for t in call.tensors.values()))
+        # Copied, so that later changes in place cannot pass for the arguments of training.
+        example = example.with_values({n: v.detach().clone() for n, v in example.tensors.items()})
         problem = Problem(model, example, as_names(observed), as_names(sites), function is not None)
         datasets = DataLayout(problem, calls if function else [], encoder)
-        source = Source(problem, datasets, function and draw_call)
-        fresh = simulations is None and num_simulations is None and problem.simulator.vectorized
+        source = Source(problem, datasets, function and draw_call, resources)
+        budget = require_count(
+            "num_simulations", _SLOW_BUDGET if num_simulations is None else num_simulations
+        )
+        with problem.running(example):
+            claim(resources, problem.simulator, "amortize", problem.call, seed, budget)
+        fresh = simulations is num_simulations is folder is None and problem.simulator.vectorized
         if simulations is not None:
             pool = source.read(simulations)
         elif fresh:
             numbers = sum(problem.sites[name].value.numel() for name in problem.observed)
             pool = source.simulate(min(max(2**23 // numbers, 4096), 2**15))
         else:
-            pool = source.simulate(
-                require_count(
-                    "num_simulations", _SLOW_BUDGET if num_simulations is None else num_simulations
-                )
-            )
+            pool = source.simulate(budget)
         schedule = _schedule(problem, len(pool.vectors), fresh, steps, max_time)
         guide = _train(source, pool, fresh, family, schedule, start, progress)
     if guide.failure_rate > 0.001:
@@ -116,16 +128,19 @@ def _schedule(
     if fresh:  # correction makes up for a shorter training
         usual = 3000 if problem.has_density else 10_000
         return Schedule(usual if steps is None else steps, 3e-3, 0.0, max_time, check_every=200)
-    usual, decay = min(max(size // 4, 1000), 12_000), 3000 / max(size, 3000)
+    usual, decay = (
+        min(max(size // 6, 1000), 12_000),
+        2000 / max(size, 3000),
+    )
     check_every = min(max(size // 200, 10), 200)
     return Schedule(
-        usual if steps is None else steps, 5e-3, decay, max_time, check_every, patience=12
+        usual if steps is None else steps, 5e-3, decay, max_time, check_every, patience=8
     )
 
 
-def _loss(estimator: Estimator, pairs: Pairs) -> Tensor:
+def _loss(estimator: Estimator, pairs: Pairs, pooled: bool) -> Tensor:
     """The negative log-density; it grows only slowly for pairs that lie far out in the prior."""
-    losses = -estimator(pairs.data).log_prob(pairs.vectors)
+    losses = -estimator(pairs.data, pooled).log_prob(pairs.vectors)
     limit = losses.detach().nanmedian() + 20 + 2 * pairs.vectors.shape[1]
     return (losses.minimum(limit) + (losses - limit).clamp(min=0).log1p()).nan_to_num(0, 0).mean()
 
@@ -159,7 +174,13 @@ def _train(
             else MovingGaussians(10 if size <= 6 else 4, (size,), diagonal=size > 64)
         )
         encoder = copy.deepcopy(datasets.encoder(pool.data)).to(pool.vectors.device)
-        estimator = Estimator(encoder, components, groups, pool.data, 128 if fresh else 64)
+        # With few simulations, pooled members err less than one does.
+        members = (
+            3
+            if components.can_pool and groups is None and not fresh and len(pool.vectors) <= 30_000
+            else 1
+        )
+        estimator = Estimator(encoder, components, groups, pool.data, 128 if fresh else 64, members)
         return estimator.calibrate(*usual.take(slice(held, None)))
 
     def run(estimator: Estimator, share: float, time_share: float) -> History:
@@ -174,8 +195,8 @@ def _train(
         return train(
             estimator,
             batches,
-            lambda pairs: _loss(estimator, pairs),
-            lambda: _loss(estimator, validation),
+            lambda pairs: _loss(estimator, pairs, pooled=False),
+            lambda: _loss(estimator, validation, pooled=True),
             own,
             progress,
         )

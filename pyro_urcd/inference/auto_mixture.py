@@ -1,6 +1,7 @@
 """`AutoMixture`: an autoguide that is a mixture of Gaussians."""
 
 import functools
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -17,7 +18,7 @@ from ..distributions import GaussianMixture, SoftmaxMixture
 from ..seeding import seeded
 from ..simulation.call import Call, parameter_names
 from ..simulation.runner import Values
-from ..simulation.sites import is_improper, origin_of
+from ..simulation.sites import Inspector, blocked, is_improper, origin_of
 from .by_component import Scored, score_components, weight_gain
 from .density import Scoring
 from .encoded import EncodedSite
@@ -103,6 +104,7 @@ class AutoMixture(AutoGuide):
             raise ValueError(f"encoders names {unknown}, but the model's latents are {list(sites)}")
         if not sites:
             raise ValueError("model has no continuous latent site for AutoMixture to learn")
+        self._refuse_moving_supports(call, sites)
         self._encoded = {name: EncodedSite(name, sites.pop(name), call) for name in encoders}
         for name, site in sites.items():
             if any(frame.full_size not in (None, frame.size) for frame in site["cond_indep_stack"]):
@@ -125,6 +127,16 @@ class AutoMixture(AutoGuide):
             owner.create_plates = self._row_plates
         self._packing = Packing(sites)
         self._start(call, sites)
+
+    def _refuse_moving_supports(self, call: Call, sites: Mapping[str, Any]) -> None:
+        with blocked(), torch.no_grad():
+            known = {name: site["value"] for name, site in sites.items()}
+            found = Inspector(known, keep_data=True).run(self.whole_model, call).sites
+        if moving := [name for name in sites if any(source.site for source in found[name].bounds)]:
+            raise ValueError(
+                f"the supports of {moving} depend on other latents, which an autoguide cannot "
+                "follow; sample a share of the range, and scale it"
+            )
 
     def _row_plates(self, *args: Any, **kwargs: Any) -> list[Any]:
         sites = {site.frame.name: site for site in self._encoded.values()}
@@ -164,7 +176,10 @@ class AutoMixture(AutoGuide):
         elif not is_settled:  # the masses will change, so no component is written off yet
             start = start._replace(log_mass=start.log_mass.clamp(min=-3))
         del self.mixture
-        self.mixture = GlobalMixture(start, rank, relative=is_settled)
+        layout = [(name, tuple(shape)) for name, shape in packing.shapes.items()], count, rank
+        self.mixture = GlobalMixture(
+            start, rank, is_settled, f"{zlib.crc32(repr(layout).encode()):08x}"
+        )
 
     def _other_latents(self, call: Call) -> Values:
         """One draw of the whole guide and its subsamples, if this mixture is not all of it."""

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributions import Transform, biject_to, constraints
+from torch.nn.functional import logsigmoid, softplus
 
 from ..distributions.kernels import LOG_SQRT_2PI
 from ..nn.scaling import median_and_spread
@@ -17,6 +18,48 @@ from ..simulation.runner import Values
 
 # Up to this many values get a narrow bump each, which a mixture's components can match exactly.
 _FEW, _BUMP = 8, 0.125
+
+
+class _Box(type(constraints.unit_interval)):  # type: ignore[misc]
+    """The support of a uniform prior."""
+
+
+@biject_to.register(_Box)
+class _ToBox(Transform):
+    """Linear but for soft edges. Under a flat prior, the logistic would bend a simple posterior."""
+
+    domain, codomain, bijective = constraints.real, constraints.real, True
+    length = 12.0  # of the box, in units of the edges' softness
+
+    def __init__(self, box: _Box) -> None:
+        super().__init__()
+        self.low, self.unit = box.lower_bound, (box.upper_bound - box.lower_bound) / self.length
+
+    def _call(self, z: Tensor) -> Tensor:
+        return self.low + self.unit * (softplus(z) - softplus(z - self.length)).clamp(
+            0, self.length
+        )
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        t = ((y - self.low) / self.unit).clamp(1e-6, self.length - 1e-6)
+        return t + (-(-t).expm1()).log() - (-(t - self.length).expm1()).log()
+
+    def log_abs_det_jacobian(self, z: Tensor, y: Tensor) -> Tensor:
+        return (
+            (self.unit * -math.expm1(-self.length)).log()
+            + logsigmoid(z)
+            + logsigmoid(self.length - z)
+        )
+
+
+def _support(fn: Any) -> Any:
+    """A distribution's support, marked if the distribution is flat on it."""
+    base = fn
+    while isinstance(base, torch.distributions.Independent):
+        base = base.base_dist
+    return (
+        _Box(base.low, base.high) if isinstance(base, torch.distributions.Uniform) else fn.support
+    )
 
 
 def element_support(support: Any) -> Any:
@@ -37,10 +80,20 @@ def _cells(support: Any) -> Transform:
     return biject_to(constraints.greater_than(support.lower_bound * 1.0))
 
 
-def encode(support: Any, value: Tensor) -> Tensor:
+def encode(fn: Any, value: Tensor) -> Tensor:
+    """A value of the distribution `fn`, unconstrained."""
+    return _encode(_support(fn), value)
+
+
+def decode(fn: Any, free: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+    """The value, of the kind of `like`, and log-Jacobian terms that are still to be summed."""
+    return _decode(_support(fn), free, like)
+
+
+def _encode(support: Any, value: Tensor) -> Tensor:
     base = element_support(support)
     if base is constraints.one_hot:
-        return encode(constraints.integer_interval(0, value.shape[-1] - 1), value.argmax(-1))
+        return _encode(constraints.integer_interval(0, value.shape[-1] - 1), value.argmax(-1))
     if not base.is_discrete:
         return biject_to(support).inv(value)
     value = value if value.is_floating_point() else value.to(torch.get_default_dtype())
@@ -49,11 +102,10 @@ def encode(support: Any, value: Tensor) -> Tensor:
     return _cells(base).inv(value + torch.rand_like(value).clamp(1e-3, 1 - 1e-3))
 
 
-def decode(support: Any, free: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
-    """The value, of the kind of `like`, and log-Jacobian terms that are still to be summed."""
+def _decode(support: Any, free: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
     base = element_support(support)
     if base is constraints.one_hot:
-        index, terms = decode(
+        index, terms = _decode(
             constraints.integer_interval(0, like.shape[-1] - 1), free, like.long()
         )
         return (index.unsqueeze(-1) == torch.arange(like.shape[-1], device=like.device)).to(

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..simulation.call import Call
+from ..simulation.call import Call, parameters_of
 from ..simulation.dataflow import tensors_in
 from ..simulation.runner import Values
 from .encoders import Data, Encoder, OwnEncoder, SeriesEncoder, SetEncoder
@@ -110,53 +110,40 @@ class DataLayout:
             )
 
     def _holds_data(self, name: str) -> bool:
-        problem, value = self.problem, self.problem.call.values[name]
-        if isinstance(value, Tensor):
-            return name in problem.observed or bool(problem.program.observed_elements(value).any())
-        # The model may have made a tensor of a number or a list, which cannot be traced.
-        is_numbers = isinstance(value, float | list | np.number)
-        return name in problem.observed or (
-            is_numbers
-            and any(_equal(value, problem.sites[n].observation) for n in problem.observed)
+        problem, values = self.problem, self.problem.call.values
+        if name in problem.observed or any(
+            problem.program.observed_elements(t).any() for t in tensors_in(values[name])
+        ):
+            return True
+        # The model may have made a tensor of a number or a list, which shows only in its value.
+        numbers = [n for n, v in values.items() if isinstance(v, float | list | np.number)]
+        traced = {id(tensor) for tensor in tensors_in(values)}
+        sites = [
+            problem.sites[n]
+            for n in problem.observed
+            if not any(id(s.root) in traced for s in problem.sites[n].data)
+        ]
+        return any(
+            [n for n in numbers if _equal(values[n], site.observation)] == [name] for site in sites
         )
 
     def _rows_are_exchangeable(self) -> bool:
         """Whether the observed sites' first axis counts independent rows with one law."""
         problem, size = self.problem, self.num_rows
-        plates = {plate for name in problem.observed for plate in problem.sites[name].plates}
-        if not size or any(
-            plates & site.plates.keys() for site in problem.sites.values() if site.kind == "latent"
-        ):
-            return False
         covariates = {id(problem.call.values[name]) for name in self.covariates}
-        for name in problem.observed:
-            site = problem.sites[name]
-            if not site.has_density or (
-                not site.fn.batch_shape and not site.value.dim() > len(site.fn.event_shape)
-            ):
+        for site in (problem.sites[name] for name in problem.observed):
+            if not size or not site.has_density or site.value.dim() <= len(site.fn.event_shape):
                 return False
-            roots = {id(source.root): source.root for source in site.reads}
-            if covariates & roots.keys() and site.plates:
-                if any(
-                    size in r.shape and r.numel() > 1 and size > 16 and key not in covariates
-                    for key, r in roots.items()
-                ):
+            for source in site.reads:
+                root = source.root
+                if size not in root.shape or id(root) in covariates or (size == 1 and site.plates):
+                    continue
+                # A plate's own indices and a constant tell no rows apart; anything else may.
+                is_index = source.indirect and torch.equal(root, torch.arange(size).to(root))
+                if source.site or not (is_index or (root == root.flatten()[0]).all()):
                     return False
-                continue
             scores = site.fn.log_prob(site.value[:1].expand(site.value.shape))
-            parameters = [
-                t
-                for t in tensors_in(site.fn)
-                if t.dim() >= site.value.dim() - len(site.fn.event_shape) and len(t) == size
-            ]
-            if (
-                scores.dim() == 0
-                or (size == 1 and not site.plates)
-                or not (scores == scores[:1]).all()
-                or not all(
-                    (t == t[:1]).all() for t in parameters if t.dim() > len(site.fn.event_shape)
-                )
-            ):
+            if not covariates and not (scores == scores[:1]).all():
                 return False
         return True
 
@@ -215,6 +202,19 @@ class DataLayout:
             present=data.present & (torch.arange(self.max_rows, device=draws.device) < sizes)
         )
 
+    def _same_but_for_data(self, old: Any, new: Any) -> bool:
+        if isinstance(old, dict) and isinstance(new, dict):
+            compare = {True: self._same_but_for_data, False: _equal}
+            return old.keys() == new.keys() and all(
+                compare[isinstance(v, Tensor | dict)](v, new[k]) for k, v in old.items()
+            )
+        if not isinstance(old, Tensor):
+            return isinstance(old, float | list | np.number) or _equal(old, new)
+        fixed = ~self.problem.program.observed_elements(old)
+        return not fixed.any() or (
+            getattr(new, "shape", None) == old.shape and _equal(old[fixed], new[fixed])
+        )
+
     def check(self, call: Call, observations: Values) -> None:
         """Refuse arguments that the network was not trained for."""
         trained, is_set = self.problem.call, self.kind == "set"
@@ -228,20 +228,14 @@ class DataLayout:
                     f"{name} has shape {tuple(value.shape)}, but the guide was trained on "
                     f"{tuple(self.shapes[name])}"
                 )
+        defaults = parameters_of(self.problem.model)
         for name in trained.values.keys() | call.values.keys():
-            old, new = trained.values.get(name), call.values.get(name)
+            default = defaults[name].default if name in defaults else None
+            old, new = trained.values.get(name, default), call.values.get(name, default)
             if name in self.data_arguments:
-                if (
-                    isinstance(old, Tensor)
-                    and isinstance(new, Tensor)
-                    and name not in self.shapes
-                    and old.shape == new.shape
-                ):
-                    fixed = ~self.problem.program.observed_elements(old)
-                    old, new = old[fixed], new[fixed]
-                else:
+                if name in self.shapes or self._same_but_for_data(old, new):
                     continue
-            if name in self.varying or (is_set and name in self.counts):
+            elif name in self.varying or (is_set and name in self.counts):
                 skip = name in self.covariates
                 if (
                     new is not None

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..distributions.tensors import broadcast_shapes
 from ..nn import ConditionalMixture, Family, MovingGaussians
+from ..nn.conditional import pool_members
 from ..nn.inputs import Argument, Signature
 from ..nn.network import ResidualNetwork
 from ..nn.scaling import Standardize
@@ -22,15 +23,15 @@ def _calibrate(law: ConditionalMixture, features: Tensor, outcomes: Tensor) -> N
     law.components.calibrate(draws, law.trend.calibrate(features, draws[:, 0]))
 
 
-def _evaluate(law: ConditionalMixture, features: Tensor) -> Any:
-    """The law at features `(*batch, k)` that are standardised already."""
-    rows = features.reshape(1, -1, features.shape[-1])
-    parts = law.components(
-        torch.cat([law.network(part) for part in rows.split(8192, 1)], 1), law.trend(rows)
+def _evaluate(law: ConditionalMixture, features: Tensor, pooled: bool = True) -> Any:
+    """The law at standardised features `(*batch, k)`; or each member's, with a leading axis."""
+    rows = features.reshape(1, -1, features.shape[-1]).expand(law.members, -1, -1)
+    outputs = torch.cat([law.network(part) for part in rows.split(8192, 1)], 1)
+    parts = pool_members(law.components(outputs, law.trend(rows)), law.members if pooled else 1)
+    batch = (
+        features.shape[:-1] if pooled or law.members == 1 else (law.members, *features.shape[:-1])
     )
-    return law.components.mixture(
-        *(part.reshape(features.shape[:-1] + part.shape[2:]) for part in parts)
-    )
+    return law.components.mixture(*(part.reshape(*batch, *part.shape[2:]) for part in parts))
 
 
 class Estimator(nn.Module):
@@ -41,16 +42,28 @@ class Estimator(nn.Module):
     """
 
     def __init__(
-        self, encoder: Encoder, family: Family, groups: Groups | None, example: Data, width: int
+        self,
+        encoder: Encoder,
+        family: Family,
+        groups: Groups | None,
+        example: Data,
+        width: int,
+        members: int,
     ) -> None:
         super().__init__()
-        self.width = width
+        self.sizes = width, members
         self.encoder, self.local = encoder, None if groups is None else _LocalLaw(groups)
         size = self.to(example.rows.device)._statistics(example.take(slice(2))).shape[1]
         network = ResidualNetwork(
-            size + encoder.num_learned, family.num_outputs, width=width, depth=4, gain=1.0
+            size + encoder.num_learned,
+            family.num_outputs,
+            width=width,
+            depth=4,
+            members=members,
+            gain=1.0,
         )
         self.law = ConditionalMixture(size, family, network=network).to(example.rows.device)
+        self.law.members = members
 
     @torch.no_grad()
     def calibrate(self, data: Data, vectors: Tensor) -> "Estimator":
@@ -79,9 +92,9 @@ class Estimator(nn.Module):
             .to(self.law.trend.weight.dtype)
         )
 
-    def forward(self, data: Data) -> Any:
+    def forward(self, data: Data, pooled: bool = True) -> Any:
         shared = _evaluate(
-            self.law, torch.cat([self.statistics(data), self.encoder.learned(data)], 1)
+            self.law, torch.cat([self.statistics(data), self.encoder.learned(data)], 1), pooled
         )
         return (
             shared

@@ -52,8 +52,7 @@ def find_groups(problem: Problem, layout: Layout) -> Groups | None:
         """Each term of the density; an observed site's are repeated for each of its numbers."""
         encoded = layout.split(vector[None])[0]
         values = {
-            n: coding.decode(sites[n].fn.support, v[0], sites[n].value)[0]
-            for n, v in encoded.items()
+            n: coding.decode(sites[n].fn, v[0], sites[n].value)[0] for n, v in encoded.items()
         }
         with (
             problem.running(problem.call),

@@ -21,9 +21,10 @@ class GlobalMixture(PyroModule):
         rank: The rank of a covariance added to diagonal frames.
         relative: Whether means, too, move in units of their first scale. That is too slow if
             the posterior itself moves, because the model has parameters that are being learned.
+        tag: Ends the parameters' names, so that guides for other sites keep apart in the store.
     """
 
-    def __init__(self, start: Gaussians, rank: int, relative: bool) -> None:
+    def __init__(self, start: Gaussians, rank: int, relative: bool, tag: str) -> None:
         super().__init__()
         count, self.size = start.loc.shape
         self.full, self.relative = start.frame.dim() == 3, relative
@@ -32,14 +33,18 @@ class GlobalMixture(PyroModule):
         if not self.full:
             offsets[:, 1 + 2 * self.size :].normal_(std=0.1)  # a factor of zero has no gradient
         # The start is never trained. It is a parameter so that the parameter store saves it.
-        self.start = PyroParam(
-            torch.cat([start.log_mass[:, None], start.loc, start.frame.flatten(1)], 1)
-        )
-        self.offsets = PyroParam(offsets)
+        first = torch.cat([start.log_mass[:, None], start.loc, start.frame.flatten(1)], 1)
+        self.names = f"start_{tag}", f"offsets_{tag}"
+        for name, value in zip(self.names, (first, offsets), strict=True):
+            setattr(self, name, PyroParam(value))
 
     def forward(self) -> tuple[SoftmaxMixture, SoftmaxMixture]:
         """The mixture, and a copy without gradients."""
-        size, start, offsets = self.size, self.start.detach(), self.offsets
+        size, start, offsets = (
+            self.size,
+            getattr(self, self.names[0]).detach(),
+            getattr(self, self.names[1]),
+        )
         log_mass, loc, frame = start[:, 0], start[:, 1 : 1 + size], start[:, 1 + size :]
         logits, move, log_scale, extra = offsets.split(
             [1, size, size, offsets.shape[1] - 1 - 2 * size], 1

@@ -1,21 +1,21 @@
 """An inference problem as a model states it: what is observed, what is latent, and how to draw."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from ..distributions.tensors import broadcast_shapes
 from ..nn.arrays import as_numbers, require_finite
-from ..seeding import seeded
+from ..seeding import draw_seed, seeded
 from ..simulation.call import Call
 from ..simulation.dataflow import tensors_in, touched
 from ..simulation.program import Program
-from ..simulation.runner import Runner, Values
-from ..simulation.sites import Inspector, isolated
+from ..simulation.runner import Job, Resources, Runner, Values
+from ..simulation.sites import RETURN, Inspector, isolated
 from . import coding
 from .density import Density, Scoring, unvalidated
 
@@ -95,7 +95,7 @@ class Problem:
             raise ValueError(
                 f"{name!r} has the discrete support {support}, which amortize cannot propose"
             )
-        sources = self.program.inspector.flow.sources(list(tensors_in(vars(support))))
+        sources = self.sites[name].bounds
         parents = {source.site for source in sources if source.site} - self.program.held
         if missing := sorted(parents - set(self.latents)):
             raise ValueError(
@@ -127,12 +127,12 @@ class Problem:
         return self._runners[job]
 
     def _draw(self, call: Call) -> Callable[[Values], Values]:
+        program, latents, observed = self.program, self.latents, self.observed
+
         def run(_: Values) -> Values:
-            drawing = self.program.run({}, call)
-            latents = {
-                n: coding.encode(drawing.laws[n].support, drawing.values[n]) for n in self.latents
-            }
-            return latents | {name: drawing.values[name] for name in self.observed}
+            drawing = program.run({}, call)
+            encoded = {n: coding.encode(drawing.laws[n], drawing.values[n]) for n in latents}
+            return encoded | {name: drawing.values[name] for name in observed}
 
         return run
 
@@ -141,19 +141,32 @@ class Problem:
         with self.running(self.call):
             return self._runner("draw", self._draw(self.call), {})
 
-    def simulate(self, call: Call, size: int) -> Values:
-        """Joint draws of the encoded latents and the observed sites; NaN where a run failed."""
-        runner = self.simulator
-        with self.running(call):
-            draws = runner.apply(self._draw(call), {}, size)
-        if missing := [name for name in self.latents + self.observed if name not in draws]:
+    def simulate(
+        self, calls: Sequence[tuple[Call, int]], resources: Resources = Resources()
+    ) -> list[Values]:
+        """So many draws at each call, of encoded latents and observed sites; NaN on failure."""
+        runner, seed = self.simulator, draw_seed()
+        with self.running(self.call):
+            if runner.vectorized and resources.folder is None:
+                results = [runner.apply(self._draw(call), {}, size) for call, size in calls]
+            else:
+                results = runner.map(
+                    [
+                        Job(runner.forgiving(self._draw(call)), call, (0, seed, k), size)
+                        for k, (call, size) in enumerate(calls)
+                    ],
+                    resources,
+                )
+        if missing := [
+            n for n in self.latents + self.observed if not all(n in draws for draws in results)
+        ]:
             raise ValueError(
                 f"the sites {missing} are missing from some runs, or change their shape"
             )
-        return draws
+        return results
 
     def _decoder(self, msg: Any, free: Tensor) -> tuple[Tensor, Tensor]:
-        value, terms = coding.decode(msg["fn"].support, free, self.sites[msg["name"]].value)
+        value, terms = coding.decode(msg["fn"], free, self.sites[msg["name"]].value)
         return value, terms.sum()
 
     def _through_model(
@@ -183,10 +196,10 @@ class Problem:
     def encode(self, values: Values) -> Values:
         """Stacked values of the latents, unconstrained."""
         if self.is_static:
-            return {n: coding.encode(self.sites[n].fn.support, values[n]) for n in self.latents}
+            return {n: coding.encode(self.sites[n].fn, values[n]) for n in self.latents}
 
         def convert(msg: Any, value: Tensor, result: Values) -> Tensor:
-            result[msg["name"]] = coding.encode(msg["fn"].support, value)
+            result[msg["name"]] = coding.encode(msg["fn"], value)
             return value
 
         return self._through_model(
@@ -197,7 +210,7 @@ class Problem:
         """Stacked latents in their supports, and the log-Jacobian."""
         if self.is_static:
             pairs = {
-                n: coding.decode(self.sites[n].fn.support, v, self.sites[n].value)
+                n: coding.decode(self.sites[n].fn, v, self.sites[n].value)
                 for n, v in encoded.items()
             }
             return {n: p[0] for n, p in pairs.items()}, sum(
@@ -220,7 +233,7 @@ class Problem:
             if key not in self._densities:
                 with seeded(0):
                     example = {
-                        n: coding.encode(self.sites[n].fn.support, self.sites[n].value)
+                        n: coding.encode(self.sites[n].fn, self.sites[n].value)
                         for n in self.latents
                     }
                 self._densities[key] = Density(
@@ -231,6 +244,15 @@ class Problem:
     def derived(self, call: Call, data: Values, latents: Values) -> Values:
         """The deterministic sites at stacked latents, if those are all the latents."""
         names = [n for n, s in self.sites.items() if s.kind == "deterministic" and s.fn is not None]
+        # An argument that still holds the training example would give the wrong values.
+        stale = {
+            id(v)
+            for n, v in self.call.values.items()
+            if isinstance(v, Tensor)
+            and call.values.get(n) is v
+            and self.program.observed_elements(v).any()
+        }
+        names = [n for n in names if not any(id(s.root) in stale for s in self.sites[n].reads)]
         if not self.has_density or not names:
             return {}
 
@@ -244,54 +266,73 @@ class Problem:
                 run, latents
             )
 
-    def read_data(self, call: Call, given: Mapping[str, Any]) -> Values:
-        """The observed sites' values: those given by name, and the rest as the model reads them."""
+    def with_data(self, call: Call, given: Mapping[str, Any]) -> tuple[Call, Values]:
+        """The observed sites' values: those given by name, and the rest as the model reads them.
+
+        Named data also go into the argument that held them in training, if one did.
+        """
         if unknown := [name for name in given if name not in self.observed]:
             raise ValueError(f"data names {unknown}, but the observed sites are {self.observed}")
-        found: dict[str, Any] = {
+        named = {
             n: call.values.get(n) for n in self.observed if self.sites[n].kind == "deterministic"
         }
-        found = {name: value for name, value in found.items() if value is not None} | dict(given)
-        if rest := [name for name in self.observed if name not in found]:
-            with self.running(call):
-                known = {
-                    n: s.value
-                    for n, s in self.sites.items()
-                    if s.kind == "latent" and n not in self.observed
-                }
-                sites = Inspector(known, keep_data=True).run(self.model, call, follow=False).sites
-            if missing := [
-                n
-                for n in rest
-                if n not in sites or sites[n].kind not in ("observed", "conditioned")
-            ]:
+        data = {n: self._checked(n, v) for n, v in (named | dict(given)).items() if v is not None}
+        holders = {
+            a: n
+            for n in data
+            for a, v in self.call.values.items()
+            if v is self.sites[n].observation
+        }
+        call = call.with_values({argument: data[name] for argument, name in holders.items()})
+        if data.keys() == set(self.observed) and not any(self.sites[n].has_density for n in data):
+            return call, data  # a black box need not run
+        with self.running(call):
+            known = {
+                n: s.value
+                for n, s in self.sites.items()
+                if s.kind == "latent" and n not in self.observed
+            }
+            sites = Inspector(known, keep_data=True).run(self.model, call, follow=False).sites
+        if changed := sorted(
+            n for n in sites.keys() ^ self.sites.keys() if not n.startswith(RETURN)
+        ):
+            raise ValueError(
+                "at these arguments the model's sites differ from those trained on, in "
+                f"{changed[:5]}"
+            )
+        for name in self.observed:
+            site, trained = sites[name], self.sites[name]
+            if name not in data and site.kind not in ("observed", "conditioned"):
                 raise ValueError(
-                    f"these arguments give no data for {missing}; pass them as in training, or in "
+                    f"these arguments give no data for {name!r}; pass them as in training, or in "
                     "data="
                 )
-            found |= {name: sites[name].value for name in rest}
-            for name in rest:  # an observation may be broadcast against its distribution
-                shape = (
-                    broadcast_shapes(found[name].shape, sites[name].fn.shape())
-                    if sites[name].fn.batch_shape
-                    else found[name].shape
-                )
-                found[name] = found[name].expand(shape)
-        data = {
-            name: as_numbers(name, found[name]).to(self.sites[name].value) for name in self.observed
-        }
-        for name, value in data.items():
-            require_finite(as_numbers(name, found[name]), name)
-            support = coding.element_support(
-                getattr(self.sites[name].fn, "support", dist.constraints.real)
-            )
+            data[name] = data[name] if name in data else self._checked(name, site.value)
             if (
-                value.numel()
-                and not list(tensors_in(vars(support)))
-                and not support.check(as_numbers(name, found[name])).all()
+                trained.kind == "observed"
+                and np.shape(trained.observation) == data[name].shape != trained.value.shape
             ):
-                raise ValueError(f"{name} is outside its site's support, {support}")
-        return data
+                data[name] = data[name].expand(trained.value.shape)  # the model broadcasts it
+            wanted = site.fn.batch_shape + site.fn.event_shape
+            if any(
+                a not in (1, b)
+                for a, b in zip(
+                    wanted[::-1], (*data[name].shape[::-1], *(1,) * len(wanted)), strict=False
+                )
+            ):
+                raise ValueError(
+                    f"{name} has shape {tuple(data[name].shape)}, but the model as trained on, or "
+                    f"at these arguments, wants {tuple(wanted)}"
+                )
+        return call, {name: data[name] for name in self.observed}
+
+    def _checked(self, name: str, given: Any) -> Tensor:
+        site, value = self.sites[name], as_numbers(name, given)
+        require_finite(value, name)
+        support = coding.element_support(getattr(site.fn, "support", dist.constraints.real))
+        if value.numel() and not list(tensors_in(vars(support))) and not support.check(value).all():
+            raise ValueError(f"{name} is outside its site's support, {support}")
+        return value.to(site.value)
 
 
 def _program(model: Callable[..., Any], call: Call, observed: Collection[str]) -> Program:

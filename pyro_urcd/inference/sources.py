@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..nn.arrays import as_numbers
 from ..simulation.call import Call
-from ..simulation.runner import Values
+from ..simulation.runner import Resources, Values
 from .coding import Layout
 from .datasets import DataLayout
 from .encoders import Data
@@ -37,22 +37,23 @@ class Source:
     """
 
     def __init__(
-        self, problem: Problem, datasets: DataLayout, draw_call: Callable[[], Call] | None
+        self,
+        problem: Problem,
+        datasets: DataLayout,
+        draw_call: Callable[[], Call] | None,
+        resources: Resources,
     ) -> None:
         self.problem, self.datasets, self.draw_call = problem, datasets, draw_call
         self.layout: Layout = None  # type: ignore[assignment]
-        self.num_runs = self.num_failed = 0
+        self.resources, self.num_runs, self.num_failed = resources, 0, 0
 
     def simulate(self, size: int) -> Pairs:
-        if self.draw_call is None:
-            return self._pairs(
-                [(self.problem.call, self.problem.simulate(self.problem.call, size))]
-            )
-        step = (
-            min(_DRAWS_PER_CALL, max(size // 1000, 1)) if self.problem.simulator.vectorized else 1
-        )
-        calls = [(self.draw_call(), min(step, size - start)) for start in range(0, size, step)]
-        return self._pairs([(call, self.problem.simulate(call, count)) for call, count in calls])
+        calls = [(self.problem.call, size)]
+        if self.draw_call is not None:
+            step = min(_DRAWS_PER_CALL, max(size // 1000, 1))
+            calls = [(self.draw_call(), min(step, size - start)) for start in range(0, size, step)]
+        results = self.problem.simulate(calls, self.resources)
+        return self._pairs([(call, draws) for (call, _), draws in zip(calls, results, strict=True)])
 
     def read(self, simulations: Mapping[str, Any]) -> Pairs:
         """The user's own draws from the prior."""

@@ -15,9 +15,8 @@ from ..seeding import draw_seed, seeded
 from ..simulation import Simulation, simulate
 from ..simulation.call import Call
 from ..simulation.program import Program
-from ..simulation.runner import Runner, Values
+from ..simulation.runner import Job, Runner, Values
 from ..simulation.sites import RETURN, Site, isolated
-from ..training.outcomes import read_outcomes
 
 
 def arviz() -> Any:
@@ -62,7 +61,8 @@ def to_arviz(
     | A `Simulation` | | The same under a posterior; else the prior groups and the data |
     | A law | The law's, and perhaps `y=` | Posterior predictive; with `y`, the data |
 
-    A group that does not apply, such as the prior of a model with factors, is left out.
+    A group that does not apply, such as the prior of a model with factors, is left out. So are
+    masked or scaled observations, and latents that the posterior lacks with all that needs them.
 
     Args:
         num_samples: The number of draws from a guide, from a law, and from the prior.
@@ -72,6 +72,7 @@ def to_arviz(
             return _from_law(result, args, y, num_samples)
         data: Values = {}
         if isinstance(result, AutoMixture):
+            model_kwargs = {**(model_kwargs or {}), **({} if y is None else {"y": y})}
             result = simulate(
                 result.whole_model,
                 *args,
@@ -89,15 +90,15 @@ def to_arviz(
                 f"{type(result).__name__}"
             )
         with isolated(call, model):
-            return _from_model(model, call, draws, data, is_prior, num_samples)
+            replayed = getattr(result, "replayed", None)
+            return _from_model(model, call, draws, data, is_prior, num_samples, replayed)
 
 
 def _from_law(law: ConditionalMixture, args: Any, y: Any, size: int) -> Any:
     batch = law(*args)
     groups = {"posterior_predictive": {"y": batch.sample((size,))}}
     if y is not None:
-        values = read_outcomes(y, None, getattr(law.components, "names", None))[0]
-        groups["observed_data"] = {"y": outcomes_for(batch, values)}
+        groups["observed_data"] = {"y": outcomes_for(batch, law.read_outcomes(y))}
     return from_groups(groups, {"y": ["row"] * len(batch.batch_shape[:1])})
 
 
@@ -108,14 +109,25 @@ def _dims(name: str, site: Site) -> list[str]:
 
 
 def _from_model(
-    model: Callable[..., Any], call: Call, draws: Values, data: Values, is_prior: bool, size: int
+    model: Callable[..., Any],
+    call: Call,
+    draws: Values,
+    data: Values,
+    is_prior: bool,
+    size: int,
+    replayed: Any,
 ) -> Any:
     shown = {name: value for name, value in draws.items() if not name.startswith(RETURN)} or draws
     program = Program(
         model, call, None, None if is_prior else shown, keep=(), data=data, replay_all=True
     )
     sites, outcomes = program.sites, [*data, *program.observed_sites]
-    for name in program.observed_sites:
+    last = max((index for index, name in enumerate(sites) if name in outcomes), default=0)
+    if replayed and any(
+        s.kind == "latent" and n not in replayed for n, s in list(sites.items())[:last]
+    ):
+        shown = {name: shown[name] for name in replayed}  # the rest came from the prior
+    for name in (name for name in program.observed_sites if not sites[name].is_reweighted):
         data.setdefault(
             name, torch.as_tensor(sites[name].observation).expand(sites[name].value.shape)
         )
@@ -165,7 +177,7 @@ def _from_model(
                 return prior.run({}).values
 
             groups["prior"], groups["prior_predictive"] = parts(
-                prior.runner(run).map(run, size, [draw_seed()])
+                prior.runner(run).map([Job(run, call, (draw_seed(),), size)])[0]
             )
     dims = {name: _dims(name, site) for name, site in sites.items()}
     result = from_groups(

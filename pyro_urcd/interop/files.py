@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
+from .. import archive
 from ..distributions import Pushforward
 from ..inference import AmortizedGuide, AutoMixture
 from ..nn import ConditionalMixture
 from ..seeding import seeded
-from . import archive, saved_guides, saved_laws
+from . import saved_guides, saved_laws
 
 _KINDS: dict[str, tuple[type, Any, Any]] = {
     "law": (ConditionalMixture, saved_laws.describe_law, saved_laws.build_law),

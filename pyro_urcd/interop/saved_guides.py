@@ -9,6 +9,7 @@ import pyro
 import torch
 from torch import Tensor
 
+from ..archive import restore
 from ..inference import AmortizedGuide, AutoMixture
 from ..inference.coding import Layout
 from ..inference.datasets import DataLayout
@@ -19,7 +20,6 @@ from ..inference.problem import Problem
 from ..simulation.call import Call
 from ..simulation.sites import Inspector, blocked, isolated
 from ..training.loop import History
-from .archive import restore
 from .saved_laws import build_family, describe_family, passed
 
 
@@ -47,7 +47,7 @@ def _fingerprint(
     }
 
 
-def _check_model(model: Any, call: Call, saved: dict[str, Any], densities: bool) -> None:
+def _check_model(model: Any, call: Call, saved: dict[str, Any]) -> None:
     if not callable(model):
         raise ValueError("the file holds a guide; pass its model to load as model=")
     try:
@@ -65,13 +65,12 @@ def _check_model(model: Any, call: Call, saved: dict[str, Any], densities: bool)
                 f"model is not the guide's model: site {name!r} has shape {own_shape}, but had "
                 f"{shape}"
             )
-        if (
-            densities
-            and score is not None
-            and (own_score is None or abs(score - own_score) > 1e-4 * (1 + abs(score)))
+        if score is not None and (
+            own_score is None or abs(score - own_score) > 1e-4 * (1 + abs(score))
         ):
             raise ValueError(
-                f"model is not the guide's model: site {name!r} has another distribution"
+                f"model is not the guide's model: site {name!r} has another distribution. If the "
+                "model has parameters of its own, restore those first"
             )
 
 
@@ -102,7 +101,7 @@ def describe_amortized(guide: AmortizedGuide) -> dict[str, Any]:
             for name in ("kind", "varying", "covariates", "max_rows", "sizes_vary")
         },
         "components": describe_family(estimator.law.components),
-        "width": estimator.width,
+        "sizes": estimator.sizes,
         "groups": None if local is None else (local.shared, local.local, local.members),
         "history": dataclasses.asdict(guide.history),
         "failure_rate": guide.failure_rate,
@@ -113,7 +112,7 @@ def describe_amortized(guide: AmortizedGuide) -> dict[str, Any]:
 
 def build_amortized(saved: dict[str, Any], modules: dict[str, Any]) -> AmortizedGuide:
     model, call = modules.get("model"), Call(*saved["call"])
-    _check_model(model, call, saved, densities=True)
+    _check_model(model, call, saved)
     problem = Problem(model, call, *saved["sites"])  # type: ignore[arg-type]
     datasets = DataLayout(
         problem, [], passed(modules, "encoder") if saved["datasets"]["kind"] == "own" else "flat"
@@ -128,7 +127,7 @@ def build_amortized(saved: dict[str, Any], modules: dict[str, Any]) -> Amortized
         build_family(saved["components"], {}),
         groups,
         example,
-        saved["width"],
+        *saved["sizes"],
     )
     guide = AmortizedGuide(
         problem, Layout({n: torch.Size(s) for n, s in saved["shapes"].items()}), datasets, estimator
@@ -167,7 +166,7 @@ def build_auto(saved: dict[str, Any], modules: dict[str, Any]) -> AutoMixture:
         Call(*saved["call"]),
         saved["options"],
     )
-    _check_model(model, call, saved, densities=False)  # its own parameters may have moved on
+    _check_model(model, call, saved)
     encoders = passed(modules, "encoders") if encoded else {}
     if set(encoders) != set(encoded):
         raise ValueError(f"encoders must have the keys {encoded}")

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from .. import nn as parts
+from ..archive import restore
 from ..distributions import Pushforward
 from ..nn import ConditionalMixture, Family
 from ..nn.generators import RandomFeatureGenerator
@@ -21,7 +22,6 @@ from ..simulation.members import EnsembleLaw
 from ..simulation.report import Report
 from ..simulation.uncertainty import PositiveMeans
 from ..training.loop import History
-from .archive import restore
 
 _MOVING = {kind.__name__: kind for kind in (parts.MovingGaussians, parts.MovingAtoms, parts.Chain)}
 
@@ -129,6 +129,7 @@ def describe_law(law: Any) -> dict[str, Any]:
         "has_feature_map": law.feature_map is not None,
         "history": law.history and dataclasses.asdict(law.history),
         "resting": law._resting,
+        "outcome_columns": law.outcome_columns,
         "trainable": [name for name, p in law.named_parameters() if p.requires_grad],
         "report": tuple(law.report) if isinstance(law, PredictiveLaw) else None,
         "children": children,
@@ -174,6 +175,7 @@ def build_law(saved: dict[str, Any], modules: dict[str, Any]) -> ConditionalMixt
     for name, parameter in law.named_parameters():
         parameter.requires_grad_(name in saved["trainable"])
     law.history, law._resting = saved["history"] and History(**saved["history"]), saved["resting"]
+    law.outcome_columns = saved["outcome_columns"]
     if saved["report"]:
         law.report, law.part_shape = Report(*saved["report"]), saved["part_shape"]
     return law.eval()

@@ -12,7 +12,7 @@ from torch.distributions import Distribution
 from ..distributions.tensors import under_transform
 from . import regions
 from .arrays import as_numbers, narrow_columns, require_finite
-from .families import Family, Labels
+from .families import Family, Labels, label_codes
 from .inputs import UNSEEN, Argument, Signature
 from .localization import MAX_ROWS, Localization, TrainingInputs
 from .moving import MovingGaussians
@@ -87,6 +87,7 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
             )
         )
         self.history: Any = None
+        self.outcome_columns: list[str] | None = None
         # Parameters that `fit` froze when it finished, and trains again if it is called again.
         self._resting: list[str] = []
 
@@ -102,7 +103,7 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
         if any(isinstance(value, Tensor) and value.dtype == torch.float64 for value in values):
             joined = joined.double()
         parts = self.components(joined, self.trend(rows).to(joined.dtype))
-        pooled = [part[0] for part in _pool(parts, self.members)]
+        pooled = [part[0] for part in pool_members(parts, self.members)]
         batch, bounds = features.shape[:-1], {}
         if self.signature.ceiling is not None:
             argument = self.signature.arguments[self.signature.ceiling]
@@ -134,10 +135,14 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
                 however wrong the law is.
         """
         regions.check_coverage(coverage)
+        if any(isinstance(name, str) for name in getattr(self.components, "names", None) or ()):
+            raise ValueError("text labels have no order, and so no intervals; use region")
         law = self(*args, **kwargs)
         if calibration is None:
             return regions.central_interval(law, coverage)
-        return regions.conformal_interval(law, self(*calibration[:-1]), calibration[-1], coverage)
+        return regions.conformal_interval(
+            law, self(*calibration[:-1]), self.read_outcomes(calibration[-1]), coverage
+        )
 
     @torch.no_grad()
     def region(
@@ -154,10 +159,12 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
         regions.check_coverage(coverage)
         law = self(*args, **kwargs)
         if calibration is None:
-            return regions.Region(law, regions.density_level(law, coverage))
+            return regions.Region(law, regions.density_level(law, coverage), self.read_outcomes)
         held_out = self(*calibration[:-1])
         return regions.Region(
-            law, regions.conformal_level(law, held_out, calibration[-1], coverage)
+            law,
+            regions.conformal_level(law, held_out, self.read_outcomes(calibration[-1]), coverage),
+            self.read_outcomes,
         )
 
     @torch.no_grad()
@@ -184,6 +191,12 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
                 ]
             )
         self.training_inputs.remember(self.scaled(numbers, numbers[:, :0]))
+
+    def read_outcomes(self, y: Any) -> Tensor:
+        """Outcomes as the law's distributions take them: labels as codes, columns in order."""
+        y = Argument("y", (), self.outcome_columns).ordered(y) if hasattr(y, "columns") else y
+        names = getattr(self.components, "names", None)
+        return label_codes("y", y, names) if names else as_numbers("y", y)
 
     @property
     def classes(self) -> list[Any]:
@@ -235,11 +248,11 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
     def member_laws(self, features: Tensor, shift: Tensor, pool: int = 1) -> Any:
         """The laws of teams of `pool` members, for features `(members, B, d)` and their trend."""
         return self.components.mixture(
-            *_pool(self.components(self._outputs(features), shift), pool)
+            *pool_members(self.components(self._outputs(features), shift), pool)
         )
 
 
-def _pool(parts: Sequence[Tensor], size: int) -> Sequence[Tensor]:
+def pool_members(parts: Sequence[Tensor], size: int) -> Sequence[Tensor]:
     """Join the mixtures `(members, B, N, *)` of each `size` members in a row, in equal shares."""
     if size == 1:
         return parts

@@ -9,7 +9,7 @@ from torch.distributions import Distribution
 
 from ..distributions import EmpiricalMixture, Pushforward, SoftmaxMixture
 from ..distributions.empirical import pad_samples
-from .arrays import as_numbers
+from .arrays import as_array, as_numbers, require
 
 
 class Family(nn.Module):
@@ -131,3 +131,19 @@ class Labels(FixedAtoms):
         some = flat[:: len(flat) * self.num_outputs // 10**7 + 1].unsqueeze(1)
         counts = (some == self.atoms[:, 0]).reshape(len(some), self.num_outputs, -1).all(-1).sum(0)
         self.prior = (counts + 0.5).log().log_softmax(0).to(self.prior)
+
+
+def label_values(names: Sequence[Any]) -> Tensor:
+    """What a law draws for each label: a number itself, and text its position."""
+    if all(isinstance(name, int | float) for name in names):
+        return torch.tensor(names) + 0
+    return torch.arange(len(names))
+
+
+def label_codes(name: str, labels: Any, names: Sequence[Any]) -> Tensor:
+    array, known = as_array(name, labels), {label: code for code, label in enumerate(names)}
+    codes = torch.tensor([known.get(label, -1) for label in array.flat], dtype=torch.long).reshape(
+        array.shape
+    )
+    require(codes >= 0, name, "has a label that the law does not know")
+    return label_values(names)[codes]

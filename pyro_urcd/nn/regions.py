@@ -1,6 +1,7 @@
 """Prediction intervals and highest-density regions, with split-conformal calibration."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,18 +73,20 @@ def conformal_interval(law: Any, held_out: Any, y: Any, coverage: float) -> tupl
     return low.clamp(*bounds), high.clamp(*bounds)
 
 
-def _representatives(law: Any) -> Tensor:
+def _representatives(law: Any, size: int = _POINTS) -> Tensor:
     """Equally likely points of the law: quantiles of a scalar, otherwise draws."""
     if law.event_shape.numel() == 1:
-        levels = (torch.arange(_POINTS) + 0.5) / _POINTS
+        levels = (torch.arange(size) + 0.5) / size
         return law.icdf(levels.reshape(-1, *(1 for _ in law.batch_shape)))
     with seeded(0):
-        return law.sample((4 * _POINTS,))
+        return law.sample((4 * size,))
 
 
 def density_level(law: Any, coverage: float) -> Tensor:
     """The log-density above which the law has this much of its mass."""
-    scores = law.log_prob(_representatives(law))
+    if coverage > 0.9999:
+        raise ValueError(f"the coverage of a region is limited to 0.9999, got {coverage}")
+    scores = law.log_prob(_representatives(law, max(_POINTS // 2, round(10 / (1 - coverage)))))
     return sort(scores.movedim(0, -1))[..., int((1 - coverage) * len(scores))]
 
 
@@ -93,10 +96,11 @@ class Region:
 
     law: Any
     level: Tensor
+    read: Callable[[Any], Tensor]
 
     def contains(self, y: Any) -> Tensor:
         """Whether each input's outcome lies in its region."""
-        y = outcomes_for(self.law, y)
+        y = outcomes_for(self.law, self.read(y))
         inside = self.law.support.check(y)
         usable = (
             torch.where(

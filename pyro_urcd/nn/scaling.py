@@ -53,7 +53,9 @@ class Standardize(nn.Module):
 
     def _compress(self, values: Tensor) -> Tensor:
         z = (values.to(self.centre.dtype) - self.centre) * self.factor
-        return torch.where(self.wild, z.asinh(), z) if self.wild.any() else z
+        return (
+            torch.where(self.wild, z.asinh(), z) if not z.is_cpu or self.wild.any() else z
+        )  # no GPU waits
 
     def forward(self, values: Tensor) -> Tensor:
         return ((self._compress(values) - self.mean) * self.gain).clamp(-1e6, 1e6)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .call import Call
 from .program import Program
-from .runner import Values
+from .runner import Job, Resources, Values
 from .sites import Inspector
 from .task import Task
 
@@ -30,9 +30,12 @@ class Blocks:
         size: The rows of a block whose draws are kept.
     """
 
-    def __init__(self, task: Task, read: Reader, size: int, seed: int, vectorize: bool) -> None:
+    def __init__(
+        self, task: Task, read: Reader, size: int, seed: int, vectorize: bool, resources: Resources
+    ) -> None:
         self.task, self.read, self.seed, self.count = task, read, seed, 0
         program = self.program = task.program
+        self.resources = resources
         self.size, self.padding = size, torch.empty(0, dtype=torch.long)
         call = program.call
         if program.rows is None:
@@ -106,30 +109,43 @@ class Blocks:
             {name: torch.cat([v, full.values[name][len(v) :]]) for name, v in inputs.items()}
         )
 
-    def draw(self, inputs: Mapping[str, Tensor], num_rows: int, num_draws: int) -> Values:
+    def _job(self, read: Reader, inputs: Mapping[str, Tensor], num_draws: int) -> Job:
+        self.count += 1
+        call, stored = (
+            self.call(inputs),
+            self.program.posterior.schedule(num_draws, self.program.replayed),
+        )
+        return Job(functools.partial(read, call), call, (self.seed, self.count), num_draws, stored)
+
+    def draw(
+        self,
+        inputs: Mapping[str, Tensor],
+        num_rows: int,
+        num_draws: int,
+        read: Reader | None = None,
+    ) -> Values:
         """`(num_rows, num_draws, *)` draws of the outcome, and of all else that is read."""
         parts: list[Values] = []
-        for start in range(0, num_rows, self.size):
-            call = self.call(
+        everyone, step = range(0, num_rows, self.size), 16 if self.runner.vectorized else 256
+        for first in range(0, len(everyone), step):
+            starts = everyone[first : first + step]
+            blocks = [
                 {name: value[start : start + self.size] for name, value in inputs.items()}
-            )
-            self.count += 1
-            stored = self.program.posterior.schedule(num_draws, self.program.replayed)
-            run = functools.partial(self.read, call)
-            draws = self.runner.map(run, num_draws, [self.seed, self.count], stored)
-            if missing := [
-                name for name in self.program.targets + self.task.given if name not in draws
-            ]:
-                raise ValueError(
-                    f"the sites {missing} are missing from some runs, or change their shape"
+                for start in starts
+            ]
+            jobs = [self._job(read or self.read, block, num_draws) for block in blocks]
+            for start, draws in zip(starts, self.runner.map(jobs, self.resources), strict=True):
+                if missing := [n for n in self.program.targets + self.task.given if n not in draws]:
+                    raise ValueError(
+                        f"the sites {missing} are missing from some runs, or change their shape"
+                    )
+                kept = min(self.size, num_rows - start)
+                parts.append(
+                    {
+                        n: self.task.by_row(n.rpartition(OF)[2], v, kept).clone()
+                        for n, v in draws.items()
+                    }
                 )
-            kept = min(self.size, num_rows - start)
-            parts.append(
-                {
-                    n: self.task.by_row(n.rpartition(OF)[2], v, kept).clone()
-                    for n, v in draws.items()
-                }
-            )
         whole = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
         return {
             OUTCOME: self.task.join([whole.pop(name) for name in self.program.targets]),
@@ -150,7 +166,9 @@ class Blocks:
             return {n: task.by_row(n, values[n][None], probes)[:, 0] for n in program.targets}
 
         stored = program.posterior.schedule(num_draws, program.replayed)
-        draws = program.runner(run).map(run, num_draws, [self.seed, 0], stored)
+        (draws,) = program.runner(run).map(
+            [Job(run, program.call, (self.seed, 0), num_draws, stored)]
+        )
         whole = task.join([draws[name].movedim(0, 1) for name in program.targets])
         return self.draw(own, probes, num_draws)[OUTCOME].double(), whole.double()
 

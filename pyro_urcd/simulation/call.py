@@ -64,14 +64,18 @@ class Call:
         return replace(self, values={**self.values, **values})
 
 
-def parameter_names(model: Any, count: int) -> list[str]:
-    """Names for at least `count` positional arguments; x, x1, … where the model gives none."""
+def parameters_of(model: Any) -> Mapping[str, inspect.Parameter]:
     try:
-        parameters = inspect.signature(
+        return inspect.signature(
             model.forward if isinstance(model, nn.Module) else model
         ).parameters
     except ValueError:  # built-in functions have no signature
-        parameters = inspect.Signature().parameters
+        return {}
+
+
+def parameter_names(model: Any, count: int) -> list[str]:
+    """Names for at least `count` positional arguments; x, x1, … where the model gives none."""
+    parameters = parameters_of(model)
     names = [
         n for n, p in parameters.items() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
     ]

@@ -18,6 +18,7 @@ _SELECTING = {
 }
 _CASTING = {"to", "type_as", "float", "double", "long", "int", "clone", "detach", "contiguous"}
 _CASTING |= {"data", "as_tensor"}
+_CONSTANT = {"zeros", "ones", "full", "empty", "expand", "eye"}
 _SHAPE_ONLY = ("_like", "isnan", "isfinite")
 _LEAVING_TORCH = {"item", "tolist", "numpy", "__array__", "__float__", "__int__", "__index__"}
 _INDEXING = {"__getitem__", "index_select", "gather", "take", "take_along_dim"}
@@ -130,6 +131,8 @@ class Dataflow(TorchFunctionMode):
             if name in ("embedding", "one_hot") and args:
                 table = args[1] if name == "embedding" else outputs[0]
                 self.lookups.append((self.sources(args[0]), self.sources(table), table.shape))
+            if not sources and name not in _CONSTANT and outputs[0].numel() > 1:
+                return self.mark(outputs[0])  # made in the run, as by arange or from a list
             if outputs[0].dtype == torch.bool:
                 sources = _indirect(sources)
         for output, selection in zip(outputs, selections, strict=True):

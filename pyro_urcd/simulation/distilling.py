@@ -1,5 +1,6 @@
 """`distill`: a model's predictive distribution as a fast conditional law."""
 
+import os
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -9,23 +10,22 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from ..nn import ConditionalMixture, Family, Labels
-from ..seeding import draw_seed, seeded
+from ..seeding import seeded
 from ..training.law_training import build_law, train_law
 from .blocks import OUTCOME, Blocks
 from .call import Call
 from .ensemble import as_model
-from .examples import InputSource, draw_inputs, examples
+from .examples import InputSource, draw_inputs, reference, require_randomness, training_examples
 from .members import EnsembleLaw, has_exact_law
 from .predictive import PredictiveLaw, fit_parts
 from .program import Program
 from .report import Report, measure
-from .runner import Values
-from .simulating import NO_RANDOMNESS, as_names, require_count
+from .runner import Values, claim, resources_for
+from .simulating import as_names, require_count
 from .sites import isolated
 from .task import Task, choose_targets
 from .uncertainty import Moments
 
-_DRAWS_PER_INPUT = 16  # many inputs with few draws each teach more than the reverse
 _ROWS_PER_BLOCK = 32
 
 
@@ -48,6 +48,8 @@ def distill(
     steps: int | None = None,
     max_time: float | None = None,
     vectorize: bool = True,
+    n_jobs: int = 1,
+    folder: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
     seed: int | None = None,
 ) -> PredictiveLaw:
@@ -80,6 +82,9 @@ def distill(
         steps: The most gradient steps, as in `fit`.
         max_time: A limit on the seconds of each fit, as in `fit`.
         vectorize: False runs one draw at a time.
+        n_jobs: How many joblib workers share a model that runs one draw at a time; -1 for all.
+            The draws do not depend on it.
+        folder: Keeps finished chunks, so that the same call resumes a run that was killed.
         progress: Whether to show a bar. By default, on terminals and in notebooks.
         seed: Makes the law repeatable, and leaves the global random state alone.
 
@@ -91,7 +96,7 @@ def distill(
         raise ValueError(f"num_simulations must be at least 100, got {budget}")
     if uncertainty and given:
         raise ValueError("uncertainty splits a marginal predictive, so it cannot go with given=")
-    seed = draw_seed() if seed is None else seed
+    resources, seed = resources_for(n_jobs, folder, seed)
     with seeded(seed):
         function = args[0] if args and callable(args[0]) else None
         if function is not None:
@@ -118,20 +123,20 @@ def distill(
             task = Task(program, as_names(inputs), as_names(given), as_names(categorical))
             moments = Moments(program, support is constraints.simplex) if uncertainty else None
             source = InputSource(task, function, num_held_out=64)
-            blocks = Blocks(
-                task, _reader(task, moments), 4 if given else _ROWS_PER_BLOCK, seed, vectorize
-            )
+            size = 4 if given else _ROWS_PER_BLOCK
+            blocks = Blocks(task, _reader(task, moments), size, seed, vectorize, resources)
+            claim(resources, blocks.runner, "distill", program.call, seed, budget)
             num_checks = min(max(budget // 1000, 20), 1000)
             blocks.require_separate_rows(
                 source.held_out, 1000 if blocks.runner.vectorized else num_checks
             )
-            held_out = _reference(blocks, source.held_out, 5 * num_checks)
+            held_out = reference(blocks, source.held_out, 5 * num_checks)
             if support is None and components is None and has_exact_law(task):
-                _require_randomness(task, held_out[1])
+                require_randomness(task, held_out[1])
                 law = EnsembleLaw.from_task(task)
                 law.report = _report(law, *held_out)
                 return law
-            values, draws = _training_examples(blocks, source, budget)
+            values, draws = training_examples(blocks, source, budget)
         outcomes, ceiling = draws[OUTCOME], None
         if support is None and components is None:
             support, ceiling = task.support(outcomes)
@@ -156,69 +161,6 @@ def _reader(task: Task, moments: Moments | None) -> Callable[[Call, Values], Val
         return values if moments is None else values | moments.read(drawing, call)
 
     return read
-
-
-def _training_examples(blocks: Blocks, source: InputSource, budget: int) -> tuple[Values, Values]:
-    num_draws = _DRAWS_PER_INPUT
-    if blocks.task.given:  # every draw of the given sites is a new input
-        num_draws = max(budget // blocks.size // (500 if source.tables else 1), 1)
-    num_rows = max(budget // num_draws, 1)
-    if blocks.task.hidden and source.function is None:
-        # A repeated row would be in both the training and the validation set, and be memorised.
-        num_rows = min(num_rows, len(source.pool))
-        num_draws = num_draws if blocks.task.given else min(budget // num_rows, 1000)
-    try:
-        values, draws = examples(blocks, source.draw(num_rows), num_rows, num_draws)
-    except Exception:
-        if source.function is not None or not source.tables:
-            raise
-        source.varied = False  # the model may hold only for rows like the given ones
-        values, draws = examples(blocks, source.draw(num_rows), num_rows, num_draws)
-    _require_randomness(blocks.task, draws[OUTCOME])
-    return values, draws
-
-
-def _require_randomness(task: Task, outcomes: Tensor) -> None:
-    if not task.given and (outcomes == outcomes[:, :1]).all():
-        raise ValueError(f"{task.program.targets} {NO_RANDOMNESS}")
-
-
-def _reference(blocks: Blocks, inputs: Values, num_draws: int) -> tuple[Values, Tensor]:
-    """Held-out arguments of the law, and fresh draws at each."""
-    task, program = blocks.task, blocks.program
-    num_rows = len(next(iter(inputs.values()))) if inputs else 16
-    if not task.given:
-        return inputs, blocks.draw(inputs, num_rows, num_draws)[OUTCOME]
-    # Hold one run's given sites, and whatever they were computed from, while the rest varies.
-    upstream = program.inspector.ancestry(
-        frozenset().union(
-            *(
-                program.sites[n].reads
-                for n in task.given
-                if program.sites[n].kind == "deterministic"
-            )
-        )
-    )
-    held = {*task.given, *(source.site for source in upstream if source.site)}
-    parts: list[Values] = []
-    read = blocks.read
-    for start in range(0, min(num_rows, 16 * blocks.size), blocks.size if inputs else 1):
-        rows = {name: value[start : start + blocks.size] for name, value in inputs.items()}
-        stored = program.posterior.schedule(1, program.replayed)(slice(0, 1))
-        first = program.draw({n: v[0] for n, v in stored.items()}, blocks.call(rows)).values
-
-        def conditional(call: Call, stored: Values, first: Values = first) -> Values:
-            values = program.draw(stored, call, {name: first[name] for name in held}).values
-            return {name: values[name] for name in program.targets + task.given}
-
-        blocks.read = conditional
-        draws = blocks.draw(rows, min(blocks.size, num_rows - start) if inputs else 1, num_draws)
-        parts.append(
-            {**rows, **{name: draws[name][:, 0] for name in task.given}, OUTCOME: draws[OUTCOME]}
-        )
-    blocks.read = read
-    joined = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-    return joined, joined.pop(OUTCOME)
 
 
 def _report(law: ConditionalMixture, values: Values, draws: Tensor) -> Report:

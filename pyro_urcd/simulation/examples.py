@@ -10,8 +10,11 @@ from ..nn.arrays import require_finite
 from .blocks import OUTCOME, Blocks
 from .call import Call
 from .runner import Values
+from .simulating import NO_RANDOMNESS
 from .task import Task
 from .variation import vary
+
+_DRAWS_PER_INPUT = 16  # many inputs with few draws each teach more than the reverse
 
 
 class InputSource:
@@ -81,7 +84,7 @@ def draw_inputs(function: Callable[[int], Any], size: int) -> tuple[Any, ...]:
     return drawn
 
 
-def examples(
+def _examples(
     blocks: Blocks, inputs: Values, num_rows: int, num_draws: int
 ) -> tuple[Values, Values]:
     """The law's arguments and the draws at them. With given sites, each draw is a row."""
@@ -97,3 +100,66 @@ def examples(
     values: dict[str, Tensor] = {n: v.repeat_interleave(num_draws, 0) for n, v in inputs.items()}
     values |= {name: draws[name].flatten(0, 1) for name in blocks.task.given}
     return values, {OUTCOME: draws[OUTCOME].flatten(0, 1).unsqueeze(1)}
+
+
+def training_examples(blocks: Blocks, source: InputSource, budget: int) -> tuple[Values, Values]:
+    num_draws = _DRAWS_PER_INPUT
+    if blocks.task.given:  # every draw of the given sites is a new input
+        num_draws = max(budget // blocks.size // (500 if source.tables else 1), 1)
+    num_rows = max(budget // num_draws, 1)
+    if blocks.task.hidden and source.function is None:
+        # A repeated row would be in both the training and the validation set, and be memorised.
+        num_rows = min(num_rows, len(source.pool))
+        num_draws = num_draws if blocks.task.given else min(budget // num_rows, 1000)
+    try:
+        values, draws = _examples(blocks, source.draw(num_rows), num_rows, num_draws)
+    except Exception:
+        if source.function is not None or not source.tables:
+            raise
+        source.varied = False  # the model may hold only for rows like the given ones
+        values, draws = _examples(blocks, source.draw(num_rows), num_rows, num_draws)
+    require_randomness(blocks.task, draws[OUTCOME])
+    return values, draws
+
+
+def require_randomness(task: Task, outcomes: Tensor) -> None:
+    if not task.given and (outcomes == outcomes[:, :1]).all():
+        raise ValueError(f"{task.program.targets} {NO_RANDOMNESS}")
+
+
+def reference(blocks: Blocks, inputs: Values, num_draws: int) -> tuple[Values, Tensor]:
+    """Held-out arguments of the law, and fresh draws at each."""
+    task, program = blocks.task, blocks.program
+    wanted = program.targets + task.given
+    num_rows = len(next(iter(inputs.values()))) if inputs else 16
+    if not task.given:
+        return inputs, blocks.draw(inputs, num_rows, num_draws)[OUTCOME]
+    # Hold one run's given sites, and whatever they were computed from, while the rest varies.
+    upstream = program.inspector.ancestry(
+        frozenset().union(
+            *(
+                program.sites[n].reads
+                for n in task.given
+                if program.sites[n].kind == "deterministic"
+            )
+        )
+    )
+    held = {*task.given, *(source.site for source in upstream if source.site)}
+    parts: list[Values] = []
+    for start in range(0, min(num_rows, 16 * blocks.size), blocks.size if inputs else 1):
+        rows = {name: value[start : start + blocks.size] for name, value in inputs.items()}
+        stored = program.posterior.schedule(1, program.replayed)(slice(0, 1))
+        first = program.draw({n: v[0] for n, v in stored.items()}, blocks.call(rows)).values
+
+        def conditional(call: Call, stored: Values, first: Values = first) -> Values:
+            values = program.draw(stored, call, {name: first[name] for name in held}).values
+            return {name: values[name] for name in wanted}
+
+        draws = blocks.draw(
+            rows, min(blocks.size, num_rows - start) if inputs else 1, num_draws, conditional
+        )
+        parts.append(
+            {**rows, **{name: draws[name][:, 0] for name in task.given}, OUTCOME: draws[OUTCOME]}
+        )
+    joined = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    return joined, joined.pop(OUTCOME)

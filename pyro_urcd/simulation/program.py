@@ -276,12 +276,14 @@ class Program:
                     n for n, s in self.sites.items() if s.kind == "latent"
                 ]
             if weighs and drawn_parents:
-                what = "conditioned site" if name in self.held else "factor"
+                remedy = {
+                    "factor": "",
+                    "observed": ". Or observe the data themselves: Normal(mu, s), obs=y",
+                }
                 raise ValueError(
-                    f"the {what} {name!r} weights {drawn_parents}, which drawing them forward "
-                    "would "
-                    "ignore; pass a guide or posterior_samples that covers them"
-                    + (", or fix the site with poutine.do" if name in self.held else "")
+                    f"site {name!r} weights {drawn_parents}, which drawing them forward would "
+                    "ignore. simulate and distill need a guide or posterior_samples that covers "
+                    "them" + remedy.get(site.kind, ". Or fix the site with poutine.do")
                 )
             after_data |= name in self._data
             # A prior that is centred on the data, before any is observed, is just that prior.

@@ -1,6 +1,7 @@
 """`simulate`: many runs of any model."""
 
 import numbers
+import os
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -8,11 +9,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ..seeding import draw_seed, seeded
+from ..seeding import seeded
 from .call import Call
 from .ensemble import as_model
 from .program import Program
-from .runner import Values
+from .runner import Job, Values, claim, resources_for
 from .sites import isolated
 
 NO_RANDOMNESS = (
@@ -82,6 +83,8 @@ def simulate(
     model_kwargs: Mapping[str, Any] | None = None,
     num_members: int | None = None,
     vectorize: bool = True,
+    n_jobs: int = 1,
+    folder: str | os.PathLike[str] | None = None,
     seed: int | None = None,
 ) -> Simulation:
     """Run a model many times, with the same law as running it one time after another.
@@ -102,9 +105,12 @@ def simulate(
         model_kwargs: The model's keyword arguments.
         num_members: Makes `model` a factory, to be called this many times for an ensemble.
         vectorize: False runs one draw at a time.
+        n_jobs: How many joblib workers share a model that runs one draw at a time; -1 for all.
+            The draws do not depend on it.
+        folder: Keeps finished chunks, so that the same call resumes a run that was killed.
         seed: Makes the draws repeatable, and leaves the global random state alone.
     """
-    seed = draw_seed() if seed is None else seed
+    resources, seed = resources_for(n_jobs, folder, seed)
     with seeded(seed):
         model = as_model(model, bool(args), num_members)
         call = Call.bind(model, args, model_kwargs)
@@ -127,9 +133,9 @@ def simulate(
                 return {name: value for name, value in values.items() if name in (wanted or values)}
 
             runner = program.runner(run, vectorize)
-            draws = runner.map(
-                run, size, [seed], program.posterior.schedule(size, program.replayed)
-            )
+            claim(resources, runner, "simulate", program.call, seed, size)
+            stored = program.posterior.schedule(size, program.replayed)
+            (draws,) = runner.map([Job(run, program.call, (seed,), size, stored)], resources)
     program.warn()
     if (
         size > 1

@@ -159,6 +159,7 @@ class Site:
         plates: The dimension of each vectorised plate around it, by name.
         is_reweighted: Whether its density is masked or scaled.
         observation: The data that `value` stands in for.
+        bounds: What the bounds of its support were computed from.
     """
 
     kind: Kind
@@ -169,6 +170,11 @@ class Site:
     plates: dict[str, int] = field(default_factory=dict)
     is_reweighted: bool = False
     observation: Any = None
+    bounds: Sources = frozenset()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Sources are known by the identity of tensors, which a copy loses."""
+        return {**vars(self), "reads": frozenset(), "data": frozenset(), "bounds": frozenset()}
 
     @property
     def has_density(self) -> bool:
@@ -199,6 +205,9 @@ class Inspector(Messenger):
         self.known, self.keep_data, self.flow = known or {}, keep_data, Dataflow()
         self.sites: dict[str, Site] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {"sites": self.sites}
+
     def run(self, model: Callable[..., Any], call: Call, follow: bool = True) -> "Inspector":
         self.flow.paused = not follow
         with self, self.flow:
@@ -226,6 +235,11 @@ class Inspector(Messenger):
         base = getattr(fn, "base_dist", fn)
         if kind == "observed" and isinstance(base, dist.Delta) and site.data <= site.reads:
             site.kind = "deterministic"  # the older way to record a value
+        if kind == "latent":
+            support = getattr(fn, "support", None)
+            while hasattr(support, "base_constraint"):
+                support = support.base_constraint  # type: ignore[union-attr]
+            site.bounds = self.flow.sources(getattr(support, "__dict__", None))
         masked = msg["mask"] is not None or isinstance(fn, dist.MaskedDistribution)
         scaled = isinstance(msg["scale"], Tensor) or msg["scale"] != 1
         site.is_reweighted = (masked or scaled) and not msg["infer"].get("_deterministic")

@@ -130,9 +130,12 @@ def outside_state() -> tuple[Any, ...]:
     )
 
 
-def holds_generator(*roots: Any) -> bool:
-    """Whether code can reach a NumPy or Python generator of its own, which vmap would share."""
-    generators = (np.random.Generator, np.random.RandomState, random.Random)
+def own_generators(*roots: Any) -> list[Any]:
+    """The random generators that code can reach, other than the global ones."""
+    generators, found = (
+        (np.random.Generator, np.random.RandomState, random.Random, torch.Generator),
+        [],
+    )
     seen: set[int] = set()
     frontier = list(roots)
     while frontier and len(seen) < 100_000:
@@ -140,17 +143,18 @@ def holds_generator(*roots: Any) -> bool:
         if id(item) in seen or isinstance(item, Tensor | types.ModuleType | str | int | float):
             continue
         seen.add(id(item))
-        if isinstance(item, generators) and item is not np.random.mtrand._rand:
-            return True
-        if isinstance(item, type | types.FunctionType) and _is_library(item):
+        if isinstance(item, generators):
+            shared = np.random.mtrand._rand, random.random.__self__, torch.default_generator  # type: ignore[attr-defined]
+            found += [item] * (item not in shared and not isinstance(item, random.SystemRandom))
+        elif isinstance(item, type | types.FunctionType) and _is_library(item):
             frontier += getattr(item, "__closure__", None) or ()
         elif isinstance(item, types.FunctionType):
-            names = _global_names(item.__code__)
+            names = sorted(_global_names(item.__code__))
             frontier += [item.__globals__[name] for name in names if name in item.__globals__]
             frontier += [item.__closure__, item.__defaults__, item.__kwdefaults__]
         else:
             frontier += gc.get_referents(item)
-    return False
+    return found
 
 
 def _is_library(item: Any) -> bool:

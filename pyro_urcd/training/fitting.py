@@ -16,6 +16,7 @@ from ..seeding import draw_seed, seeded
 from .law_training import build_law, default_plan, train_law
 from .objectives import Objective
 from .outcomes import read_outcomes
+from .pieces import Pieces, first_buffer
 from .plan import FOLDS, Plan, variants
 
 _TRIAL_STEPS = 250
@@ -35,13 +36,15 @@ def fit(
     objective: Objective | None = None,
     steps: int | None = None,
     max_time: float | None = None,
+    device: torch.device | str | None = None,
     progress: bool | None = None,
     seed: int | None = None,
 ) -> ConditionalMixture:
     """Learn the law of an outcome given x. Ctrl-C stops early and keeps the best weights.
 
     Args:
-        x: Inputs `(n,)` or `(n, d)`: a tensor, array, list, Series or DataFrame.
+        x: Inputs `(n,)` or `(n, d)`: a tensor, array, list, Series or DataFrame. Or, with no y,
+            what `read_folder` returns.
         y: One outcome for each input, `(n,)` or `(n, D)`.
         draws: In place of `y`, a sample for each input, `(n, S)` or `(n, S, D)`.
         support: A `torch.distributions.constraints` set that holds all of the law's mass.
@@ -58,6 +61,7 @@ def fit(
         steps: The most gradient steps to take. By default it depends on the data's size, and
             short trials first choose the law's size; this and `max_time` skip them.
         max_time: A limit on the seconds of training, which makes the result depend on timing.
+        device: Where to train; by default where x is.
         progress: Whether to show a bar. By default, on terminals and in notebooks.
         seed: Makes the fit repeatable, and leaves the global random state alone.
 
@@ -68,8 +72,21 @@ def fit(
         raise ValueError("law= already fixes components, feature_map, support and categorical")
     if components is not None and support is not None:
         raise ValueError("with components=, give the support to the family itself")
+    rest = None
+    if isinstance(x, Pieces):
+        if not (y is draws is sample_weight is None):
+            raise ValueError(
+                "x holds its own outcomes, so y, draws and sample_weight cannot be given"
+            )
+        with seeded(seed):
+            x, y, rest = first_buffer(x)
     family = components if law is None else law.components
+    if law is not None and law.outcome_columns and hasattr(y, "columns"):
+        y = Argument("y", (), law.outcome_columns).ordered(y)
     outcomes, names = read_outcomes(y, draws, getattr(family, "names", None))
+    outcomes = outcomes.to(
+        device or getattr(x, "device", None) or ("cpu" if law is None else law.trend.weight.device)
+    )
     categorical = [categorical] if isinstance(categorical, str | int) else list(categorical)
     argument = Argument.describe("x", x, categorical)
     plan = None
@@ -78,7 +95,9 @@ def fit(
             signature = Signature(
                 [argument if feature_map is None else _mapped(argument, x, feature_map)]
             )
-            if components is feature_map is steps is max_time is None and outcomes.shape[1] == 1:
+            if rest is not None:
+                plan = default_plan(signature, outcomes, rest.num_rows)._replace(members=1)
+            elif components is feature_map is steps is max_time is None and outcomes.shape[1] == 1:
                 plan, interrupted = _choose_plan(
                     signature, x, outcomes, support, names, sample_weight, objective
                 )
@@ -87,8 +106,11 @@ def fit(
             law = build_law(signature, outcomes, support, names, components, feature_map, plan=plan)
         elif law.history is None and law.signature.arguments[0].columns is None:
             law.signature.arguments[0].columns = argument.columns
+        law.outcome_columns = (
+            [str(name) for name in y.columns] if hasattr(y, "columns") else law.outcome_columns
+        )
         return train_law(
-            law, [x], outcomes, sample_weight, objective, steps, max_time, progress, plan
+            law, [x], outcomes, sample_weight, objective, steps, max_time, progress, plan, rest
         )
 
 

@@ -1,7 +1,7 @@
 """Building a law for some data, and training it on them."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,14 +16,17 @@ from ..seeding import seeded
 from . import objectives
 from .loop import History, train
 from .objectives import Objective
-from .outcomes import default_family
+from .outcomes import default_family, read_outcomes
+from .pieces import Rest
 from .plan import FOLDS, Plan, plan_for
 from .rows import Batch, Rows
 
 
-def default_plan(signature: Signature, outcomes: Tensor) -> Plan:
+def default_plan(signature: Signature, outcomes: Tensor, num_rows: int | None = None) -> Plan:
     num_features = signature.num_numbers + len(signature.num_levels)
-    return plan_for(len(outcomes), outcomes.shape[1], num_features, outcomes[0, 0].numel())
+    return plan_for(
+        num_rows or len(outcomes), outcomes.shape[1], num_features, outcomes[0, 0].numel()
+    )
 
 
 def build_law(
@@ -108,6 +111,7 @@ def train_law(
     max_time: float | None = None,
     progress: bool | None = None,
     plan: Plan | None = None,
+    rest: Rest | None = None,
 ) -> ConditionalMixture:
     """Calibrate a new law, train it on `outcomes` at the arguments `values`, and freeze it."""
     family, plan = law.components, plan or default_plan(law.signature, outcomes)
@@ -129,15 +133,15 @@ def train_law(
     schedule = dataclasses.replace(
         plan.schedule, steps=plan.schedule.steps if steps is None else steps, max_time=max_time
     )
-    if isinstance(values[0], Tensor):
-        law.to(values[0].device)
+    law.to(outcomes.device)
     for name in law._resting:
         law.get_parameter(name).requires_grad_()
     try:
         team = law.members // FOLDS if law.members % FOLDS == 0 else 1
         rows = _rows(law.eval(), values, outcomes, weights, team)
+        batches = _batches(law, rows, rest, plan)
         law.history = _optimize(
-            law, rows, team, objective, plan._replace(schedule=schedule), progress
+            law, rows, batches, objective, plan._replace(schedule=schedule), progress
         )
         return freeze(law, values)
     finally:
@@ -145,10 +149,19 @@ def train_law(
             law.get_parameter(name).requires_grad_(False)
 
 
+def _batches(law: ConditionalMixture, rows: Rows, rest: Rest | None, plan: Plan) -> Iterator[Batch]:
+    """Endless epochs over the rows in memory, and over any others."""
+    while True:
+        yield from rows.epoch(plan.batch_size, plan.num_draws)
+        for x, y in rest.epoch() if rest else ():
+            more = _rows(law, [x], read_outcomes(y, None)[0], torch.ones(len(x)), team=0)
+            yield from more.epoch(plan.batch_size, plan.num_draws)
+
+
 def _optimize(
     law: ConditionalMixture,
     rows: Rows,
-    team: int,
+    batches: Iterator[Batch],
     objective: Objective,
     plan: Plan,
     progress: bool | None,
@@ -162,7 +175,7 @@ def _optimize(
         losses = objective(law.member_laws(features, batch.shift, pool), batch.draws[:, ::pool])
         return (losses * batch.weights[::pool]).sum()
 
-    held_out = rows.validation(8 * plan.batch_size, 4 * plan.num_draws)
+    team, held_out = rows.team, rows.validation(8 * plan.batch_size, 4 * plan.num_draws)
     mass = sum(batch.weights[::team].sum() for batch in held_out)
 
     def validate() -> Tensor:
@@ -170,7 +183,6 @@ def _optimize(
             return torch.stack([total_loss(b, team) for b in held_out]).sum() / mass
 
     widening = getattr(law.components, "widening", torch.ones(())).fill_(1)
-    batches = rows.training(plan.batch_size, plan.num_draws)
     history = train(
         law, batches, lambda b: total_loss(b) / b.weights.numel(), validate, plan.schedule, progress
     )
@@ -211,7 +223,10 @@ def _pooling_gain(law: ConditionalMixture, batch: Batch, team: int) -> Tensor | 
 def _rows(
     law: ConditionalMixture, values: Sequence[Any], outcomes: Tensor, weights: Tensor, team: int
 ) -> Rows:
-    """Calibrate the law if it is new, and lay out the data as it trains on them."""
+    """Calibrate the law if it is new, and lay out the data as it trains on them.
+
+    With `team` 0, these are further rows, of which none are held out.
+    """
     device, mapped = law.trend.weight.device, _trains(law.feature_map)
     draws = law.components.prepare(outcomes.to(device, torch.float64))
     if mapped:
@@ -223,7 +238,8 @@ def _rows(
         kept = weights > 0
         inputs, draws, weights = inputs[kept], draws[kept], weights[kept]
         codes = None if codes is None else codes[kept]
-    if law.history is None:
+    is_new = law.history is None and team > 0
+    if is_new:
         law.standardize.calibrate(law.raw_features([thin(inputs, 2048)])[0] if mapped else inputs)
     if codes is not None:
         inputs = torch.cat(
@@ -237,7 +253,7 @@ def _rows(
         if mapped
         else law.trend(inputs)
     )
-    if law.history is None:
+    if is_new:
         locations = law.components.locations(draws)
         if locations is not None and not mapped:
             shift = law.trend.calibrate(inputs, locations.mean(1))

@@ -2,23 +2,16 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import constraints
 
 from ..nn import Family, Labels, MovingGaussians
 from ..nn.arrays import as_array, as_numbers, is_missing, is_text, require, require_finite
+from ..nn.families import label_codes, label_values
 from ..nn.supports import Support
 
 _MAX_LABELS = 1000  # a longer range of integers is treated as counts
-
-
-def _label_values(names: list[Any]) -> Tensor:
-    """What the law draws for each label: a number itself, and text its position."""
-    if all(isinstance(name, int | float) for name in names):
-        return torch.tensor(names) + 0
-    return torch.arange(len(names))
 
 
 def read_outcomes(
@@ -32,10 +25,7 @@ def read_outcomes(
         array = as_array(name, given)
         require(torch.from_numpy(~is_missing(array)), name, "has a missing value")
         names = names or sorted(set(array.flat[:].tolist()), key=lambda v: (isinstance(v, str), v))
-        codes = {label: code for code, label in enumerate(names)}
-        given = np.reshape([codes.get(label, -1) for label in array.flat], array.shape)
-        require(torch.from_numpy(given >= 0), name, "has a label that the law does not know")
-        given = _label_values(names)[given]
+        given = label_codes(name, array, names)
     values = as_numbers(name, given).detach()
     shapes = "(n,) or (n, D)" if draws is None else "(n, S) or (n, S, D)"
     if values.dim() - (draws is not None) not in (1, 2) or not values.numel():
@@ -54,7 +44,7 @@ def default_family(
     if names is not None:
         if event_shape.numel() != 1:
             raise ValueError("text outcomes must be one label for each draw, not several columns")
-        return Labels(_label_values(names).reshape(-1, *event_shape), names)
+        return Labels(label_values(names).reshape(-1, *event_shape), names)
     if support is constraints.one_hot:
         require(support.check(draws), "the outcome", "is not a one-hot vector")
         return Labels(torch.eye(event_shape[0]))

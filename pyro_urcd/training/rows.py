@@ -30,9 +30,11 @@ class Rows:
         self.inputs, self.shift, self.draws = inputs, shift, draws
         self.weights = weights / weights.mean()
         size = len(draws)
-        held = min(max(size // 10, 1), max(10_000 * team // members, 1))
+        self.team, held = team, min(max(size // 10, 1), 10_000 * team // members)
         order = torch.randperm(size, device=draws.device)
-        folds = torch.stack([order.roll(-(member // team) * held) for member in range(members)])
+        folds = torch.stack(
+            [order.roll(-(member // max(team, 1)) * held) for member in range(members)]
+        )
         self.validation_rows, self.training_rows = folds[:, :held], folds[:, held:]
 
     def _batch(self, rows: Tensor, num_draws: int) -> Batch:
@@ -44,15 +46,12 @@ class Rows:
             draws = self.draws[rows, (steps + torch.randint_like(rows, available)) // num_draws]
         return Batch(self.inputs[rows], self.shift[rows], draws.contiguous(), self.weights[rows])
 
-    def training(self, batch_size: int, num_draws: int) -> Iterator[Batch]:
-        """An endless stream of shuffled epochs."""
+    def epoch(self, batch_size: int, num_draws: int) -> Iterator[Batch]:
+        """Each member's training rows, in an order of its own."""
         size = self.training_rows.shape[1]
-        while True:
-            shuffled = [
-                rows[torch.randperm(size, device=rows.device)] for rows in self.training_rows
-            ]
-            for rows in torch.stack(shuffled).tensor_split(max(round(size / batch_size), 1), 1):
-                yield self._batch(rows, num_draws)
+        shuffled = [rows[torch.randperm(size, device=rows.device)] for rows in self.training_rows]
+        for rows in torch.stack(shuffled).tensor_split(max(round(size / batch_size), 1), 1):
+            yield self._batch(rows, num_draws)
 
     def validation(self, batch_size: int, num_draws: int) -> list[Batch]:
         return [self._batch(rows, num_draws) for rows in self.validation_rows.split(batch_size, 1)]
