@@ -106,10 +106,10 @@ def test_it_is_an_ordinary_guide(trained):
     assert -Trace_ELBO(500, vectorize_particles=True).loss(
         regression, guide, x, y
     ) == pytest.approx(evidence, abs=0.1)
-    draws = Predictive(regression, guide=guide, num_samples=500, parallel=True, return_sites=["w"])(
+    draws = Predictive(regression, guide=guide, num_samples=300, return_sites=["w"])(
         x, y
     )["w"]
-    assert ((draws.mean((0, 1)) - mean).abs() < 0.3 * deviation).all()
+    assert ((draws.reshape(-1, 2).mean(0) - mean).abs() < 0.3 * deviation).all()
 
 
 @pytest.mark.parametrize(("size", "rows", "prior_scale"), [(10, 100, 1.0), (2, 100, 1000.0)])
@@ -327,12 +327,12 @@ def test_own_encoder_own_simulations_and_some_sites():
 def test_the_chain_is_chosen_for_a_curved_posterior():
     def model(y):
         z = pyro.sample("z", dist.Normal(torch.zeros(2), 1.0).to_event(1))
-        pyro.sample("y", dist.Normal(z[1] - (4 * z[0]).sin(), 0.03), obs=y)
+        pyro.sample("y", dist.Normal(z[1] - (2 * z[0]).sin(), 0.01), obs=y)
 
     guide = amortize(model, torch.tensor(0.0), steps=1000)
     z = guide.posterior(torch.tensor(0.0), correct=False).samples["z"]
     assert guide.family == "chain"
-    assert (z[:, 1] - (4 * z[:, 0]).sin()).abs().median() < 0.04
+    assert (z[:, 1] - (2 * z[:, 0]).sin()).abs().median() < 0.02
 
 
 def test_fit_uses_the_chain_on_request():

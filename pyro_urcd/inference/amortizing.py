@@ -204,7 +204,7 @@ def _train(
     names = [family] if family else list(FAMILIES[: 1 + (1 < size <= _MAX_CHAIN)])
     estimators, histories = {name: build(name) for name in names}, {}
     for name in names if len(names) > 1 else ():
-        histories[name] = run(estimators[name], min(0.4, 400 / schedule.steps), 0.12)
+        histories[name] = run(estimators[name], min(0.4, max(400 / schedule.steps, 0.15)), 0.12)
         if histories[name].stopped == "interrupted":
             break
     # The joint mixture is quicker to draw from, so the chain must be clearly better.

@@ -249,7 +249,7 @@ class Problem:
             id(v)
             for n, v in self.call.values.items()
             if isinstance(v, Tensor)
-            and call.values.get(n) is v
+            and id(call.values.get(n)) == id(v)
             and self.program.observed_elements(v).any()
         }
         names = [n for n in names if not any(id(s.root) in stale for s in self.sites[n].reads)]
