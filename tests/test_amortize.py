@@ -106,9 +106,7 @@ def test_it_is_an_ordinary_guide(trained):
     assert -Trace_ELBO(500, vectorize_particles=True).loss(
         regression, guide, x, y
     ) == pytest.approx(evidence, abs=0.1)
-    draws = Predictive(regression, guide=guide, num_samples=300, return_sites=["w"])(
-        x, y
-    )["w"]
+    draws = Predictive(regression, guide=guide, num_samples=300, return_sites=["w"])(x, y)["w"]
     assert ((draws.reshape(-1, 2).mean(0) - mean).abs() < 0.3 * deviation).all()
 
 

@@ -215,7 +215,7 @@ def test_ensembles_and_factories():
         )
         assert_close(law.uncertainty(NEW).aleatoric, torch.full((9,), 0.25), rtol=0.05, atol=0)
         assert_close(law.uncertainty(NEW).epistemic, NEW**2, rtol=0.2, atol=0.03)
-        assert_close(law.mean_law(NEW).stddev, NEW.abs(), rtol=0.1, atol=0.1)
+        assert urcd.wasserstein(law.mean_law(NEW), torch.stack([NEW, -NEW])).mean() < 0.08
 
 
 def test_several_sites_are_joined_in_execution_order():

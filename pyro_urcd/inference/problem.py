@@ -42,7 +42,7 @@ class Problem:
         wanted: Collection[str],
         arguments_vary: bool,
     ) -> None:
-        self.model, self.call = model, call
+        self.model, self.call, self.arguments_vary = model, call, arguments_vary
         with self.running(call):
             self.program = program = _program(model, call, observed)
         self.call, self.sites = program.call, program.sites
@@ -70,7 +70,7 @@ class Problem:
             raise ValueError("the model has no latent site to infer")
         scorable = all(self.sites[name].has_density for name in everything + self.observed)
         self.has_density = scorable and self.latents == everything
-        self.is_static = not any(self._support_moves(name, arguments_vary) for name in self.latents)
+        self.is_static = not any(self._support_moves(name) for name in self.latents)
         self._refuse_unsupported()
         self._densities: dict[Any, Density] = {}
         self._runners: dict[str, Runner] = {}
@@ -85,7 +85,7 @@ class Problem:
         read = {id(s.root) for site in self.sites.values() for s in site.reads}
         return [n for n, v in self.call.values.items() if v is not None and id(v) not in read]
 
-    def _support_moves(self, name: str, arguments_vary: bool) -> bool:
+    def _support_moves(self, name: str) -> bool:
         support = coding.element_support(self.sites[name].fn.support)
         if (
             support.is_discrete
@@ -101,7 +101,9 @@ class Problem:
             raise ValueError(
                 f"the support of {name!r} depends on {missing}, so sites must include them"
             )
-        arguments = {id(value) for value in self.call.values.values()} if arguments_vary else set()
+        arguments = (
+            {id(value) for value in self.call.values.values()} if self.arguments_vary else set()
+        )
         return bool(parents) or any(id(source.root) in arguments for source in sources)
 
     def _refuse_unsupported(self) -> None:
@@ -284,8 +286,17 @@ class Problem:
             if v is self.sites[n].observation
         }
         call = call.with_values({argument: data[name] for argument, name in holders.items()})
-        if data.keys() == set(self.observed) and not any(self.sites[n].has_density for n in data):
-            return call, data  # a black box need not run
+        for name in self.observed:
+            for argument, value in self.call.values.items():
+                if value is self.sites[name].observation and call.values.get(argument) is not None:
+                    data.setdefault(name, self._checked(name, call.values[argument]))
+        # A costly model need not run, if nothing can have changed but the data's values.
+        if data.keys() == set(self.observed) and all(
+            not self.sites[n].has_density
+            or (not self.arguments_vary and value.shape == self.sites[n].value.shape)
+            for n, value in data.items()
+        ):
+            return call, {name: data[name] for name in self.observed}
         with self.running(call):
             known = {
                 n: s.value

@@ -51,7 +51,10 @@ class Chain(Moving):
             _CONTEXT + size, self.link.num_outputs, width=_WIDTH, members=size, gain=1.0
         )
         self.mixing: Tensor = nn.Buffer(torch.eye(size))
-        self.earlier: Tensor = nn.Buffer(torch.ones(size, size).tril(-1).unsqueeze(1))
+        # Scaled, so that the earlier coordinates weigh as much at the start as the whole context.
+        earlier = torch.ones(size, size).tril(-1)
+        earlier = earlier * (_CONTEXT / earlier.sum(1, keepdim=True).clamp(min=1)).sqrt()
+        self.earlier: Tensor = nn.Buffer(earlier.unsqueeze(1))
 
     def calibrate(self, draws: Tensor, shift: Tensor) -> None:
         self.mixing = correlation_factor(self._standardize(draws, shift)[1], 1e-3).to(self.mixing)

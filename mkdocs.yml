@@ -1,0 +1,20 @@
+site_name: pyro_urcd
+strict: true
+validation:
+  anchors: warn
+  omitted_files: warn
+nav:
+  - index.md
+  - Jobs: [fitting.md, uncertainty.md, simulating.md, guides.md, amortized.md, likelihoods.md]
+  - Tools: [distributions.md, diagnostics.md, files.md, scale.md, papers.md]
+  - benchmarks.md
+  - reference.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            docstring_options: {warn_missing_types: false}
