@@ -15,6 +15,8 @@ from scipy import stats
 from torch.testing import assert_close
 
 from pyro_urcd import EmpiricalMixture, GaussianMixture, SoftmaxMixture
+from pyro_urcd.distributions import RoundedNormal
+from pyro_urcd.distributions.intervals import ToInterval
 
 
 def reference(logits, loc, scale, value):
@@ -289,3 +291,37 @@ def test_likelihood_in_two_plates_below_an_enumerated_site():
     assert TraceEnum_ELBO(max_plate_nesting=2).loss(model, lambda: None) == pytest.approx(
         -by_hand.item(), rel=1e-5
     )
+
+
+@pytest.mark.parametrize("size", [3, 13])
+def test_a_full_covariance_for_each_input(size):
+    tensors = [
+        torch.randn(500, 4),
+        torch.randn(500, 4, size),
+        torch.randn(500, 4, size, size) / 3,
+        torch.randn(500, size),
+    ]
+
+    def score(build):
+        return lambda w, m, s, y: build(w, m, s.tril(-1) + s.exp().tril().triu()).log_prob(y)
+
+    own = score(lambda w, m, s: GaussianMixture(w, m, scale_tril=s))
+    peer = score(
+        lambda w, m, s: dist.MixtureSameFamily(
+            dist.Categorical(logits=w), dist.MultivariateNormal(m, scale_tril=s)
+        )
+    )
+    assert_close(*(value_and_gradients(f, tensors, torch.float64) for f in (own, peer)))
+
+
+@pytest.mark.parametrize("reach", [3.0, 3000.0])
+def test_count_moments_against_the_sum_of_masses(reach):
+    transform = ToInterval((-0.5,), (math.inf,), torch.tensor([reach]).double())
+    law = SoftmaxMixture(
+        torch.randn(2).double(),
+        RoundedNormal(torch.randn(2).double(), torch.rand(2).double() + 0.1, transform),
+    )
+    counts = torch.arange(40_000).double()
+    masses = law.log_prob(counts).exp()
+    assert_close(law.mean, masses @ counts, rtol=1e-3, atol=0)
+    assert_close(law.variance, masses @ (counts - law.mean) ** 2, rtol=1e-3, atol=0)

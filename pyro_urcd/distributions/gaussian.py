@@ -12,6 +12,7 @@ from torch.distributions import Distribution, constraints
 from . import kernels
 from .components import mixture_batch_shape
 from .implicit import reparameterize
+from .kernels import invert_lower
 from .mixture import SoftmaxMixture
 from .quantiles import gaussian_quantile
 from .tensors import (
@@ -133,6 +134,8 @@ class GaussianMixture(SoftmaxMixture):
         noise = torch.randn_like(loc)
         if self._form == "scale":
             return torch.addcmul(loc, take(self._spread, index, self.event_dim), noise)
+        if loc.numel() * loc.shape[-1] <= 2**17:
+            return loc + (take(self.scale_tril, index, 2) * noise.unsqueeze(-2)).sum(-1)
         # Column by column, so that no matrix is copied for each draw.
         for column, factor in zip(self.scale_tril.unbind(-1), noise.unbind(-1), strict=True):
             loc = torch.addcmul(loc, take(column, index, 1), factor.unsqueeze(-1))
@@ -198,14 +201,12 @@ class GaussianMixture(SoftmaxMixture):
                 f"{tuple(self.event_shape)}"
             )
         diagonal = self._form == "scale"
-        value, logits, loc, spread = as_floats(
-            value, self.logits, self.loc, self._spread if diagonal else self.whitening
-        )
+        value, logits, loc, spread = as_floats(value, self.logits, self.loc, self._spread)
 
         def score(part: Tensor) -> Tensor:
             if diagonal:
                 return kernels.diagonal_log_prob(part, logits, loc, spread, self.event_dim)
-            return kernels.full_log_prob(part, logits, loc, spread)
+            return kernels.full_log_prob(part, logits, loc, spread, self._form == "whitening")
 
         if value.dim() <= len(self.batch_shape) + self.event_dim:
             return score(value)
@@ -252,11 +253,6 @@ def _with_tail(parameter: Tensor, tail: Sequence[int]) -> Tensor:
     if parameter.shape[-len(tail) :] != tail:
         parameter = parameter.expand(*parameter.shape[: -len(tail)], *tail)
     return compact(parameter, len(tail))
-
-
-def invert_lower(lower: Tensor) -> Tensor:
-    identity = torch.eye(lower.shape[-1], dtype=lower.dtype, device=lower.device)
-    return torch.linalg.solve_triangular(lower, identity, upper=False)
 
 
 def triangular_factor(matrix: Tensor) -> Tensor:

@@ -164,10 +164,36 @@ def whiten(offsets: Tensor, whitening: Tensor) -> Tensor:
     return torch.einsum("...ij,...j->...i", whitening, offsets)
 
 
-def full_log_prob(value: Tensor, logits: Tensor, loc: Tensor, whitening: Tensor) -> Tensor:
-    """Log-density for full covariances, given the inverses of their Cholesky factors."""
-    z = whiten(value.unsqueeze(-2) - loc, whitening)
-    constant = whitening.diagonal(dim1=-2, dim2=-1).log().sum(-1) - LOG_SQRT_2PI * z.shape[-1]
+def _substitute(offsets: Tensor, scale_tril: Tensor) -> Tensor:
+    """`scale_tril⁻¹ @ offsets`. Column by column beats a batch of tiny solves."""
+    if offsets.shape[-1] > 12:
+        return torch.linalg.solve_triangular(scale_tril, offsets.unsqueeze(-1), upper=False)[..., 0]
+    rest, solved = list(offsets.movedim(-1, 0).contiguous()), []
+    for index, column in enumerate(scale_tril.movedim((-1, -2), (0, 1)).contiguous()):
+        entries = column.unbind()
+        solved.append(rest[index] / entries[index])
+        for row in range(index + 1, len(rest)):
+            rest[row] = torch.addcmul(rest[row], entries[row], solved[-1], value=-1)
+    return torch.stack(solved, -1)
+
+
+def invert_lower(lower: Tensor) -> Tensor:
+    identity = torch.eye(lower.shape[-1], dtype=lower.dtype, device=lower.device)
+    return torch.linalg.solve_triangular(lower, identity, upper=False)
+
+
+def full_log_prob(
+    value: Tensor, logits: Tensor, loc: Tensor, matrix: Tensor, is_inverse: bool
+) -> Tensor:
+    """Log-density for full covariances, given their Cholesky factors or those factors' inverses."""
+    offsets, diagonal = value.unsqueeze(-2) - loc, matrix.diagonal(dim1=-2, dim2=-1)
+    if is_inverse:
+        z = whiten(offsets, matrix)
+    elif offsets.numel() <= 2 * diagonal.numel() and offsets.numel() > 4096:
+        z = _substitute(offsets, matrix)  # too few values share a matrix to repay its inverse
+    else:
+        z = whiten(offsets, invert_lower(matrix))
+    constant = (1 if is_inverse else -1) * diagonal.log().sum(-1) - LOG_SQRT_2PI * z.shape[-1]
     terms = logits.log_softmax(-1) + constant - 0.5 * (z * z).sum(-1)
     top = terms.detach().amax(-1, keepdim=True)
     shifted = terms - top.clamp(min=torch.finfo(terms.dtype).min)

@@ -213,6 +213,8 @@ class SoftmaxMixture(TorchDistribution):
 
     def _icdf(self, q: Tensor) -> Tensor:
         q = self._over_batch(q.to(self.logits.dtype))
+        if own := getattr(self.components, "mixture_quantile", None):
+            return own(self.logits, q).detach()
         support, limits = self.support, torch.finfo(q.dtype)
         with torch.no_grad():
             # A discrete cdf that equals q up to rounding has reached it.

@@ -11,7 +11,7 @@ from torch.distributions import Transform, constraints
 
 from .gaussian import GaussianMixture
 from .intervals import ToInterval, constraint_for, interior
-from .tensors import as_floats, broadcast_shapes
+from .tensors import as_floats, broadcast_shapes, under_transform
 
 
 class TransformedMixture(dist.TransformedDistribution):
@@ -190,18 +190,35 @@ class RoundedNormal(dist.TorchDistribution):
         result = (upper + (-gap.expm1()).log()).to(self.loc.dtype)
         return result.masked_fill(~self.support.check(value), -math.inf)
 
+    def mixture_quantile(self, logits: Tensor, q: Tensor) -> Tensor:
+        """Quantiles of a mixture of these components, by rounding those of its Gaussians."""
+        base = GaussianMixture(logits, self.loc, self.scale, validate_args=False)
+        counts = self._round(base.icdf(q * (1 - 4 * torch.finfo(logits.dtype).eps)).unsqueeze(-1))
+        return counts[..., 0]
+
     def _moments(self) -> tuple[Tensor, Tensor]:
-        """Sums over 256 cells: single integers where those span the mass, else runs of them."""
+        """Sums over cells: single integers where 256 span the mass, else runs of them."""
         loc, scale = self.loc.double(), self.scale.double()
-        first = self._round(loc - 6 * scale).detach()
-        start, mean, square, below = first, 0 * loc, 0 * loc, 0 * loc
-        for step in range(1, 257):
-            end = self._round(loc + scale * (12 * step / 256 - 6)).detach()
-            end = torch.maximum(end, start).minimum(self.high)
-            reached = torch.special.ndtr(self._upper_edge(end))
-            mass, centre = reached - below, (start + end) / 2 - first
-            mean, square = mean + mass * centre, square + mass * centre**2
-            start, below = end + 1, reached
+        first, last = (self._round(loc + reach * scale).detach() for reach in (-6, 6))
+        span = last - first
+        count = (
+            int(span.max().clamp(max=255)) + 1 if span.numel() and not under_transform() else 256
+        )
+        steps = torch.arange(count).to(loc).reshape(-1, *(1 for _ in self.batch_shape))
+        end, below = (first - 1).unsqueeze(0), torch.zeros_like(first).unsqueeze(0)
+        mean, square = torch.zeros_like(first), torch.zeros_like(first)
+        for part in steps.split(max(2**17 // max(first.numel(), 1), 1)):
+            ends = first + part
+            if count == 256:  # runs that are even on the Gaussian's scale
+                even = self._round(loc + scale * (12 * (part + 1) / 256 - 6)).detach()
+                ends = torch.where(span > 255, even.maximum(ends), ends)
+            ends = ends.minimum(self.high)
+            end, below = (
+                torch.cat([end[-1:], ends]),
+                torch.cat([below[-1:], torch.special.ndtr(self._upper_edge(ends))]),
+            )
+            mass, centre = below.diff(dim=0), (end[:-1] + 1 + end[1:]) / 2 - first
+            mean, square = mean + (mass * centre).sum(0), square + (mass * centre**2).sum(0)
         return (first + mean).to(self.loc.dtype), (square - mean**2).clamp(min=0).to(self.loc.dtype)
 
     @property

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..distributions import GaussianMixture
-from ..distributions.gaussian import invert_lower
+from ..distributions.kernels import invert_lower
 from ..transport.clusters import k_means
 from .weights import effective_size, resample
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, constraints
 
-from ..distributions.gaussian import invert_lower
 from ..distributions.intervals import interior
+from ..distributions.kernels import invert_lower
 from ..distributions.tensors import broadcast_shapes
 from .moving import Moving, MovingGaussians, correlation_factor
 from .network import ResidualNetwork

@@ -16,8 +16,8 @@ from ..distributions import (
     SoftmaxMixture,
     TransformedMixture,
 )
-from ..distributions.gaussian import invert_lower
 from ..distributions.intervals import ToInterval
+from ..distributions.kernels import invert_lower
 from ..transport.clusters import k_means
 from ..transport.line import sort
 from .arrays import narrow, require
