@@ -164,19 +164,6 @@ def whiten(offsets: Tensor, whitening: Tensor) -> Tensor:
     return torch.einsum("...ij,...j->...i", whitening, offsets)
 
 
-def _substitute(offsets: Tensor, scale_tril: Tensor) -> Tensor:
-    """`scale_tril⁻¹ @ offsets`. Column by column beats a batch of tiny solves."""
-    if offsets.shape[-1] > 12:
-        return torch.linalg.solve_triangular(scale_tril, offsets.unsqueeze(-1), upper=False)[..., 0]
-    rest, solved = list(offsets.movedim(-1, 0).contiguous()), []
-    for index, column in enumerate(scale_tril.movedim((-1, -2), (0, 1)).contiguous()):
-        entries = column.unbind()
-        solved.append(rest[index] / entries[index])
-        for row in range(index + 1, len(rest)):
-            rest[row] = torch.addcmul(rest[row], entries[row], solved[-1], value=-1)
-    return torch.stack(solved, -1)
-
-
 def invert_lower(lower: Tensor) -> Tensor:
     identity = torch.eye(lower.shape[-1], dtype=lower.dtype, device=lower.device)
     return torch.linalg.solve_triangular(lower, identity, upper=False)
@@ -189,8 +176,8 @@ def full_log_prob(
     offsets, diagonal = value.unsqueeze(-2) - loc, matrix.diagonal(dim1=-2, dim2=-1)
     if is_inverse:
         z = whiten(offsets, matrix)
-    elif offsets.numel() <= 2 * diagonal.numel() and offsets.numel() > 4096:
-        z = _substitute(offsets, matrix)  # too few values share a matrix to repay its inverse
+    elif offsets.numel() <= 2 * diagonal.numel():  # too few share a matrix to repay its inverse
+        z = torch.linalg.solve_triangular(matrix, offsets.unsqueeze(-1), upper=False).squeeze(-1)
     else:
         z = whiten(offsets, invert_lower(matrix))
     constant = (1 if is_inverse else -1) * diagonal.log().sum(-1) - LOG_SQRT_2PI * z.shape[-1]

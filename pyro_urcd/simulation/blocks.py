@@ -192,9 +192,8 @@ class Blocks:
         if _differ(first[:probes], second[-probes:]) or (whole is not None and _differ(*whole)):
             raise ValueError(
                 f"the law of {self.program.targets} in one row depends on the other rows, so it "
-                "is no "
-                "function of that row's inputs. Does the model standardise its inputs, use batch "
-                "statistics or sum along the rows?"
+                "is no function of that row's inputs. Does the model standardise its inputs, use "
+                "batch statistics or sum along the rows?"
             )
 
 

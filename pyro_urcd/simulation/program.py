@@ -349,8 +349,8 @@ class Drawing(Messenger):
             if msg["value"] is None:
                 raise ValueError(
                     f"the posterior gives {name!r} shape {tuple(self.latents[name].shape)}, but "
-                    "the model "
-                    f"wants {tuple(msg['fn'].shape())}; for new groups, pass resample=[{name!r}]"
+                    f"the model wants {tuple(msg['fn'].shape())}; for new groups, pass "
+                    f"resample=[{name!r}]"
                 )
         elif kind == "latent" and is_improper(msg["fn"]):
             raise ValueError(
