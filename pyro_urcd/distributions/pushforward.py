@@ -25,12 +25,7 @@ class Pushforward(TorchDistribution):
     arg_constraints: dict[str, Any] = {}  # noqa: RUF012
     has_rsample = True
 
-    def __init__(
-        self,
-        generator: Any,
-        latent_dim: int,
-        event_shape: Sequence[int] = (),
-    ) -> None:
+    def __init__(self, generator: Any, latent_dim: int, event_shape: Sequence[int] = ()) -> None:
         several = isinstance(generator, Sequence | nn.ModuleList)
         self.generators, self.latent_dim = list(generator) if several else [generator], latent_dim
         super().__init__(

@@ -11,9 +11,7 @@ import torch
 from pyro.distributions.score_parts import ScoreParts
 from torch import Tensor, nn
 
-from ..nn.arrays import as_numbers
 from ..seeding import seeded
-from ..simulation.call import Call
 from ..simulation.runner import Values
 from ..simulation.simulating import require_count
 from ..transport.clusters import nearest
@@ -23,10 +21,9 @@ from .datasets import DataLayout
 from .encoders import Data
 from .estimator import Estimator
 from .problem import Problem
+from .queries import Query, read_query
 from .results import Posterior
 from .weights import pareto_smooth, resample
-
-Query = tuple[Call, Values]
 
 
 class AmortizedGuide(nn.Module):
@@ -59,37 +56,6 @@ class AmortizedGuide(nn.Module):
         self.known, probes = self.estimator.statistics(simulated).chunk(2)
         self.radius = 1.5 * nearest(probes, self.known)[0].quantile(0.999)
 
-    def _query(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any] | None, data: Mapping[str, Any] | None
-    ) -> Query:
-        problem = self.problem
-        trained = problem.call
-        call = Call.bind(problem.model, args, kwargs)
-        # Arguments that are left out keep their training values, unless they hold the data.
-        kept = {
-            n: v
-            for n, v in trained.values.items()
-            if data is not None or n not in self.datasets.data_arguments
-        }
-        values = dict.fromkeys(trained.values) | kept | call.values
-        for name, like in trained.values.items():
-            is_converted = name in call.originals or isinstance(values[name], int | float)
-            if isinstance(like, Tensor) and is_converted:
-                value = as_numbers(name, call.originals.get(name, values[name]))
-                values[name] = value.to(
-                    like.device, like.dtype if like.is_floating_point() else None
-                )
-        call = Call(values, max(len(args), trained.num_positional))
-        if (
-            data is not None
-            and not args
-            and (missing := [n for n in problem.observed if n not in data])
-        ):
-            raise ValueError(f"data lacks the observed sites {missing}")
-        call, observations = problem.with_data(call, data or {})
-        self.datasets.check(call, observations)
-        return call, observations
-
     def _data(self, queries: Sequence[Query]) -> Data:
         parts = [
             self.datasets.data(call, {n: v[None] for n, v in data.items()})
@@ -119,7 +85,7 @@ class AmortizedGuide(nn.Module):
             seed: Makes the draws repeatable, unless `max_time` is reached.
         """
         with seeded(seed):
-            query = self._query(args, model_kwargs, data)
+            query = read_query(self.datasets, args, model_kwargs, data)
             return self._answer([query], num_samples, correct, max_time)[0]
 
     def posteriors(
@@ -139,9 +105,9 @@ class AmortizedGuide(nn.Module):
             raise TypeError("datasets must hold tuples of arguments, or dicts of observed sites")
         with seeded(seed):
             queries = [
-                self._query((), None, item)
+                read_query(self.datasets, (), None, item)
                 if isinstance(item, Mapping)
-                else self._query(item, None, None)
+                else read_query(self.datasets, item, None, None)
                 for item in datasets
             ]
             return self._answer(queries, num_samples, correct, max_time) if queries else []
@@ -228,7 +194,7 @@ class AmortizedGuide(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Values:
         """Draw the latents from the network, as a Pyro guide."""
-        query = self._query(args, kwargs, None)
+        query = read_query(self.datasets, args, kwargs, None)
         self._refuse_large_sets([query])
         if pyro.poutine.runtime.am_i_wrapped():
             pyro.module(f"AmortizedGuide{id(self)}", self.estimator)

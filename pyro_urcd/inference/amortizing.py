@@ -128,10 +128,7 @@ def _schedule(
     if fresh:  # correction makes up for a shorter training
         usual = 3000 if problem.has_density else 10_000
         return Schedule(usual if steps is None else steps, 3e-3, 0.0, max_time, check_every=200)
-    usual, decay = (
-        min(max(size // 6, 1000), 12_000),
-        2000 / max(size, 3000),
-    )
+    usual, decay = min(max(size // 6, 1000), 12_000), 2000 / max(size, 3000)
     check_every = min(max(size // 200, 10), 200)
     return Schedule(
         usual if steps is None else steps, 5e-3, decay, max_time, check_every, patience=8
@@ -217,9 +214,6 @@ def _train(
     history = histories[family] if interrupted else run(estimators[family], 1, 1)
     guide = AmortizedGuide(problem, layout, datasets, estimators[family]).eval()
     guide.remember(usual.data.take(slice(4000)))
-    guide.history, guide.family, guide.failure_rate = (
-        history,
-        family,
-        source.num_failed / source.num_runs,
-    )
+    guide.history, guide.family = history, family
+    guide.failure_rate = source.num_failed / source.num_runs
     return guide

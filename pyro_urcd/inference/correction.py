@@ -125,11 +125,7 @@ def _adapt(
             mixture = GaussianMixture(
                 found.log_mass, found.loc, scale_tril=found.frame, validate_args=False
             )
-            best = max(
-                best,
-                attempt(mixture, is_hopeless and size > 20),
-                key=merit,
-            )
+            best = max(best, attempt(mixture, is_hopeless and size > 20), key=merit)
             misses_modes = is_hopeless and is_saturated(found)
     pool, stale = best[1], 0
     for _ in range(_MAX_ROUNDS):

@@ -165,11 +165,7 @@ def cover(
     # Narrow starts stay in their own mode, and widen within a few steps.
     scales = torch.cat([1e-4 * peaks.abs().clamp(min=1), torch.full_like(starts[:1], 0.1)])
     fits = settle(
-        log_density,
-        loc,
-        scales.diag_embed() if full else scales,
-        int(200 * effort),
-        num_draws,
+        log_density, loc, scales.diag_embed() if full else scales, int(200 * effort), num_draws
     )
     fits = fits.take(fits.log_mass.isfinite() & fits.frame.flatten(1).isfinite().all(1))
     if not len(fits.loc):

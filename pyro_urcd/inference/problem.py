@@ -1,21 +1,20 @@
 """An inference problem as a model states it: what is observed, what is latent, and how to draw."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from ..nn.arrays import as_numbers, require_finite
 from ..seeding import draw_seed, seeded
 from ..simulation.call import Call
-from ..simulation.dataflow import tensors_in, touched
+from ..simulation.dataflow import touched
+from ..simulation.pitfalls import refuse_unreadable_arguments, refuse_wrong_laws
 from ..simulation.program import Program
 from ..simulation.runner import Job, Resources, Runner, Values
-from ..simulation.sites import RETURN, Inspector, isolated
+from ..simulation.sites import isolated
 from . import coding
 from .density import Density, Scoring, unvalidated
 
@@ -44,7 +43,7 @@ class Problem:
     ) -> None:
         self.model, self.call, self.arguments_vary = model, call, arguments_vary
         with self.running(call):
-            self.program = program = _program(model, call, observed)
+            self.program = program = refuse_wrong_laws(_program(model, call, observed))
         self.call, self.sites = program.call, program.sites
         if unknown := [name for name in observed if name not in self.sites]:
             raise ValueError(f"observed names {unknown}, but the model has {list(self.sites)}")
@@ -121,7 +120,7 @@ class Problem:
                     f"{name!r} is masked or scaled, which simulating the model would ignore; pass "
                     "only the entries that are observed"
                 )
-        self.program.refuse_unreadable_arguments()
+        refuse_unreadable_arguments(self.program)
 
     def _runner(self, job: str, run: Callable[[Values], Values], example: Values) -> Runner:
         if job not in self._runners:
@@ -267,83 +266,6 @@ class Problem:
             return self._runner("derive", run, {n: v[0] for n, v in latents.items()}).apply(
                 run, latents
             )
-
-    def with_data(self, call: Call, given: Mapping[str, Any]) -> tuple[Call, Values]:
-        """The observed sites' values: those given by name, and the rest as the model reads them.
-
-        Named data also go into the argument that held them in training, if one did.
-        """
-        if unknown := [name for name in given if name not in self.observed]:
-            raise ValueError(f"data names {unknown}, but the observed sites are {self.observed}")
-        named = {
-            n: call.values.get(n) for n in self.observed if self.sites[n].kind == "deterministic"
-        }
-        data = {n: self._checked(n, v) for n, v in (named | dict(given)).items() if v is not None}
-        holders = {
-            a: n
-            for n in data
-            for a, v in self.call.values.items()
-            if v is self.sites[n].observation
-        }
-        call = call.with_values({argument: data[name] for argument, name in holders.items()})
-        for name in self.observed:
-            for argument, value in self.call.values.items():
-                if value is self.sites[name].observation and call.values.get(argument) is not None:
-                    data.setdefault(name, self._checked(name, call.values[argument]))
-        # A costly model need not run, if nothing can have changed but the data's values.
-        if data.keys() == set(self.observed) and all(
-            not self.sites[n].has_density
-            or (not self.arguments_vary and value.shape == self.sites[n].value.shape)
-            for n, value in data.items()
-        ):
-            return call, {name: data[name] for name in self.observed}
-        with self.running(call):
-            known = {
-                n: s.value
-                for n, s in self.sites.items()
-                if s.kind == "latent" and n not in self.observed
-            }
-            sites = Inspector(known, keep_data=True).run(self.model, call, follow=False).sites
-        if changed := sorted(
-            n for n in sites.keys() ^ self.sites.keys() if not n.startswith(RETURN)
-        ):
-            raise ValueError(
-                "at these arguments the model's sites differ from those trained on, in "
-                f"{changed[:5]}"
-            )
-        for name in self.observed:
-            site, trained = sites[name], self.sites[name]
-            if name not in data and site.kind not in ("observed", "conditioned"):
-                raise ValueError(
-                    f"these arguments give no data for {name!r}; pass them as in training, or in "
-                    "data="
-                )
-            data[name] = data[name] if name in data else self._checked(name, site.value)
-            if (
-                trained.kind == "observed"
-                and np.shape(trained.observation) == data[name].shape != trained.value.shape
-            ):
-                data[name] = data[name].expand(trained.value.shape)  # the model broadcasts it
-            wanted = site.fn.batch_shape + site.fn.event_shape
-            if any(
-                a not in (1, b)
-                for a, b in zip(
-                    wanted[::-1], (*data[name].shape[::-1], *(1,) * len(wanted)), strict=False
-                )
-            ):
-                raise ValueError(
-                    f"{name} has shape {tuple(data[name].shape)}, but the model as trained on, or "
-                    f"at these arguments, wants {tuple(wanted)}"
-                )
-        return call, {name: data[name] for name in self.observed}
-
-    def _checked(self, name: str, given: Any) -> Tensor:
-        site, value = self.sites[name], as_numbers(name, given)
-        require_finite(value, name)
-        support = coding.element_support(getattr(site.fn, "support", dist.constraints.real))
-        if value.numel() and not list(tensors_in(vars(support))) and not support.check(value).all():
-            raise ValueError(f"{name} is outside its site's support, {support}")
-        return value.to(site.value)
 
 
 def _program(model: Callable[..., Any], call: Call, observed: Collection[str]) -> Program:

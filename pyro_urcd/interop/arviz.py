@@ -14,6 +14,7 @@ from ..nn.regions import outcomes_for
 from ..seeding import draw_seed, seeded
 from ..simulation import Simulation, simulate
 from ..simulation.call import Call
+from ..simulation.pitfalls import refuse_wrong_laws
 from ..simulation.program import Program
 from ..simulation.runner import Job, Runner, Values
 from ..simulation.sites import RETURN, Site, isolated
@@ -171,7 +172,7 @@ def _from_model(
             groups["log_likelihood"] = apply(log_likelihood)
     if not is_prior:
         with contextlib.suppress(ValueError):  # a factor or a flat prior cannot be drawn from
-            prior = Program(model, call, data=data)
+            prior = refuse_wrong_laws(Program(model, call, data=data))
 
             def run(_: Values) -> Values:
                 return prior.run({}).values

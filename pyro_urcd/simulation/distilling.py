@@ -17,6 +17,7 @@ from .call import Call
 from .ensemble import as_model
 from .examples import InputSource, draw_inputs, reference, require_randomness, training_examples
 from .members import EnsembleLaw, has_exact_law
+from .pitfalls import refuse_unreadable_arguments, refuse_wrong_laws, warn_of_redrawing
 from .predictive import PredictiveLaw, fit_parts
 from .program import Program
 from .report import Report, measure
@@ -119,7 +120,7 @@ def distill(
                 targets=lambda sites: choose_targets(sites, as_names(site)),
                 inputs=as_names(inputs),
             )
-            program.refuse_unreadable_arguments()
+            refuse_unreadable_arguments(refuse_wrong_laws(program))
             task = Task(program, as_names(inputs), as_names(given), as_names(categorical))
             moments = Moments(program, support is constraints.simplex) if uncertainty else None
             source = InputSource(task, function, num_held_out=64)
@@ -147,7 +148,7 @@ def distill(
         if moments is not None:
             fit_parts(law, task, moments, list(values.values()), draws, options)
         law.report = _report(law, *held_out)
-    program.warn()
+    warn_of_redrawing(program, as_names(resample))
     _warn_of_shared_latents(task)
     return law
 

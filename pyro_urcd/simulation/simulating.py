@@ -12,6 +12,7 @@ from torch import Tensor
 from ..seeding import seeded
 from .call import Call
 from .ensemble import as_model
+from .pitfalls import refuse_wrong_laws, warn_of_redrawing
 from .program import Program
 from .runner import Job, Values, claim, resources_for
 from .sites import isolated
@@ -118,6 +119,7 @@ def simulate(
             program = Program(
                 model, call, guide, posterior_samples, as_names(resample), as_names(keep)
             )
+            refuse_wrong_laws(program)
             size = require_count(
                 "num_samples",
                 (program.posterior.size or 1000) if num_samples is None else num_samples,
@@ -136,7 +138,7 @@ def simulate(
             claim(resources, runner, "simulate", program.call, seed, size)
             stored = program.posterior.schedule(size, program.replayed)
             (draws,) = runner.map([Job(run, program.call, (seed,), size, stored)], resources)
-    program.warn()
+    warn_of_redrawing(program, as_names(resample) + as_names(keep))
     if (
         size > 1
         and all(s.kind == "deterministic" for s in program.sites.values())

@@ -10,7 +10,8 @@ from torch.distributions import Distribution
 from ..nn import Family
 from .blocks import OF
 from .call import Call
-from .program import Drawing, Program
+from .drawing import Drawing
+from .program import Program
 from .runner import Values
 from .sites import Site
 
