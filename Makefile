@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench
+.PHONY: demo test docs wheel bench bench-peers
 
 # Torch is pinned for development only, so that every checkout tests the same build.
 .venv/installed: pyproject.toml
@@ -12,16 +12,32 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
-test: .venv/installed
+test: docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/mkdocs build --quiet
-	$(BIN)/pytest --quiet --numprocesses 2
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
+
+docs: .venv/installed
+	$(BIN)/mkdocs build --strict
+
+wheel: .venv/installed
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
 
 bench: .venv/installed
 	$(BIN)/python benchmarks/distributions.py
 	$(BIN)/python benchmarks/simulation.py
 	$(BIN)/python benchmarks/distillation.py
 	$(BIN)/python benchmarks/uncertainty.py
+	$(BIN)/python benchmarks/generators.py
+	$(BIN)/python benchmarks/tables.py
+	$(BIN)/python benchmarks/scale.py
+
+# Hours long. DATA is the folder that docs/benchmarks.md describes.
+bench-peers: .venv/installed
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	$(BIN)/python benchmarks/paper.py
+	$(BIN)/python benchmarks/guides.py $(DATA)
+	$(BIN)/python benchmarks/amortized.py $(DATA)
+	$(BIN)/python benchmarks/tables.py $(DATA)
