@@ -1,10 +1,12 @@
 import os
 
+import matplotlib
 import pyro
 import pytest
 import torch
 from hypothesis import settings
 
+matplotlib.use("Agg")
 settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 if "PYTEST_XDIST_WORKER" in os.environ:

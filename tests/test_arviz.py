@@ -1,6 +1,5 @@
 """These run on whichever ArviZ is installed: 0.23 on Python 3.11, and 1.x on later ones."""
 
-import matplotlib
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -11,7 +10,6 @@ from scipy import stats
 import pyro_urcd as urcd
 from pyro_urcd.interop.arviz import arviz
 
-matplotlib.use("Agg")
 az = arviz()
 OLD = az.__version__.startswith("0.")
 Y = torch.linspace(-1, 3, 12)
@@ -129,6 +127,7 @@ def test_pairs():
 def test_latents_from_the_prior_are_not_called_posterior():
     with pytest.warns(UserWarning, match="lacks"):
         draws = urcd.simulate(model, Y, posterior_samples={"spare": torch.zeros(9, 2)})
-    data = urcd.to_arviz(draws)
+    with pytest.warns(UserWarning, match="no posterior_predictive"):
+        data = urcd.to_arviz(draws)
     assert list(data["posterior"].data_vars) == ["spare"]
     assert "log_likelihood" not in groups(data)

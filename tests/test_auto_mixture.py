@@ -137,7 +137,10 @@ def test_models_that_cannot_be_vectorised_and_have_flat_priors():
     )
 
 
-def test_enumerated_sites_behind_a_block():
+@pytest.mark.parametrize(
+    "hide", [lambda model: poutine.block(model, expose=["z"]), lambda model: model]
+)
+def test_enumerated_sites(hide):
     data = torch.cat([torch.randn(40) - 4, torch.randn(40) + 4])
 
     @pyro.infer.config_enumerate
@@ -151,10 +154,7 @@ def test_enumerated_sites_behind_a_block():
             )
 
     guide = train(
-        model,
-        urcd.AutoMixture(poutine.block(model, expose=["z"]), 4),
-        steps=30,
-        elbo=TraceEnum_ELBO(max_plate_nesting=1),
+        model, urcd.AutoMixture(hide(model), 4), steps=30, elbo=TraceEnum_ELBO(max_plate_nesting=1)
     )
     assert guide.quantiles([0.25, 0.75])["z"].abs().sub(4).abs().max() < 0.5
     assert right_share(model, guide) == pytest.approx(0.5, abs=0.05)

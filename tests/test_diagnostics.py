@@ -9,7 +9,6 @@ import torch
 import pyro_urcd as urcd
 from pyro_urcd import diagnostics
 
-matplotlib.use("Agg")
 FAULTS = [(0.0, 1.0, None), (0.0, 0.7, "too narrow"), (0.0, 1.4, "too wide"), (0.4, 1.0, "shifted")]
 
 

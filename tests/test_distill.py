@@ -66,6 +66,7 @@ def test_several_arguments_keep_their_names_and_observations_stay_out():
     a, r = torch.tensor([0.0, 1.0]), torch.tensor([0.3, 0.6])
     assert close(law(a, r), dist.Normal(2 * a + 3 * r, 0.5))
     assert_close(law(ruggedness=r, is_africa=a).mean, law(a, r).mean)
+    assert urcd.diagnostics.plot_bands(law, (0 * a, r), column="ruggedness").get_xlim()[0] > 0.2
     with pytest.raises(TypeError, match=r"takes \(is_africa, ruggedness\)"):
         law(a, r, r)
     only = distill(model, frame.a, frame.r, frame.y, inputs=["is_africa"], steps=100)

@@ -4,7 +4,6 @@ import re
 import runpy
 from pathlib import Path
 
-import matplotlib
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -17,7 +16,6 @@ PAGES = {
 
 @pytest.fixture(autouse=True)
 def scratch_folder(tmp_path, monkeypatch):
-    matplotlib.use("Agg")
     monkeypatch.chdir(tmp_path)
 
 

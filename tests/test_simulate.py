@@ -386,3 +386,16 @@ def test_a_float64_model_gets_float64_data():
 
     sims = simulate(model, np.ones((3, 2)), posterior_samples={"w": np.full((4, 2), 0.1)})
     assert sims["_RETURN"].eq(0.2).all()
+
+
+def test_a_forecast_with_one_site_for_each_step_asks_about_the_fitted_ones():
+    def model(y):
+        z = 0.0
+        for t in range(len(y)):
+            z = pyro.sample(f"z_{t}", dist.Normal(z, 1.0))
+            pyro.sample(f"y_{t}", dist.Normal(z, 0.2), obs=y[t])
+
+    guide = AutoNormal(model)
+    guide(torch.zeros(3))
+    with pytest.warns(UserWarning, match="begin with"):
+        simulate(model, torch.zeros(5), guide=guide)

@@ -20,13 +20,22 @@ def _axes(ax: Any) -> Any:
 def _along(law: Any, x: Any, column: int | str, ax: Any) -> tuple[Any, np.ndarray, Tensor, Any]:
     """The law at x, the plotted input in order, that order, and labelled axes."""
     inputs = x if isinstance(x, tuple) else (x,)
-    values, name = inputs[0], getattr(inputs[0], "name", None)
+    names = [
+        argument.name for argument in getattr(getattr(law, "signature", None), "arguments", ())
+    ]
+    if len(inputs) > 1:  # the column is one of several arguments
+        index = names.index(column) if isinstance(column, str) else column
+        values, name, column = inputs[index], names[index] if names else None, 0
+    else:
+        values, name = inputs[0], getattr(inputs[0], "name", None)
     if hasattr(values, "columns"):
         name = column if column in values.columns else values.columns[column]
         values = values[name]
     elif np.ndim(values) > 1:
         values = as_array("x", values)[:, int(column)]
     positions = as_array("x", values)
+    if len(np.unique(positions)) < 2:
+        raise ValueError("the plotted input does not vary; choose another with column=")
     order, ax = np.argsort(positions, kind="stable"), _axes(ax)
     ax.set_xlabel("x" if name is None else str(name), parse_math=False)
     return law(*inputs), positions[order], torch.from_numpy(order), ax
@@ -52,7 +61,7 @@ def plot_bands(
         law: A fitted law.
         x: The inputs, or a tuple of the law's arguments. They should differ only in `column`.
         coverages: The bands' probabilities.
-        column: The column of (the first) x on the horizontal axis.
+        column: The column of x, or the argument in the tuple, on the horizontal axis.
         output: The coordinate of a vector outcome.
         ax: Axes to draw on.
     """

@@ -100,6 +100,7 @@ class AutoMixture(AutoGuide):
         super()._setup_prototype(*args, **kwargs)
         self._names = parameter_names(model, 64)
         call, sites = self.bind(args, kwargs), dict(self.prototype_trace.iter_stochastic_nodes())
+        sites = {name: site for name, site in sites.items() if not site["infer"].get("enumerate")}
         if unknown := [name for name in encoders if name not in sites]:
             raise ValueError(f"encoders names {unknown}, but the model's latents are {list(sites)}")
         if not sites:
@@ -210,7 +211,11 @@ class AutoMixture(AutoGuide):
     def forward(self, *args: Any, **kwargs: Any) -> Values:
         """Draw every latent, as Pyro's autoguides do."""
         if self.prototype_trace is None:
-            self._setup_prototype(*args, **kwargs)
+            try:
+                self._setup_prototype(*args, **kwargs)
+            except BaseException:
+                self.prototype_trace = None  # so that the next call starts again
+                raise
         if torch.jit.is_tracing():
             raise NotImplementedError(
                 "AutoMixture evaluates the model at each step, which a Jit ELBO cannot trace"

@@ -99,7 +99,8 @@ def _with_data(problem: Problem, call: Call, given: Mapping[str, Any]) -> tuple[
         site, trained = sites[name], problem.sites[name]
         if name not in data and site.kind not in ("observed", "conditioned"):
             raise ValueError(
-                f"these arguments give no data for {name!r}; pass them as in training, or in data="
+                f"these arguments give no data for {name!r}; pass them as in training. To predict "
+                "new rows, use posterior_samples=guide.posterior(...)"
             )
         data[name] = data[name] if name in data else _checked(problem, name, site.value)
         if (

@@ -127,7 +127,12 @@ def _from_model(
     if replayed and any(
         s.kind == "latent" and n not in replayed for n, s in list(sites.items())[:last]
     ):
-        shown = {name: shown[name] for name in replayed}  # the rest came from the prior
+        shown = {name: shown[name] for name in replayed}
+        warnings.warn(
+            "the posterior lacks some latents, so there is no posterior_predictive or "
+            "log_likelihood; sum discrete latents out in the model, as SoftmaxMixture does",
+            stacklevel=3,
+        )
     for name in (name for name in program.observed_sites if not sites[name].is_reweighted):
         data.setdefault(
             name, torch.as_tensor(sites[name].observation).expand(sites[name].value.shape)

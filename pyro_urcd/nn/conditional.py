@@ -115,8 +115,7 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
 
     def condition(self, context: Any) -> Any:
         """Pyro's name for calling the law. A tuple holds several arguments."""
-        several = isinstance(context, tuple) and len(self.signature.arguments) > 1
-        return self(*context) if several else self(context)
+        return self(context)
 
     @torch.no_grad()
     def interval(

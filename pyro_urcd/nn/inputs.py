@@ -193,6 +193,8 @@ class Signature:
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         names = [argument.name for argument in self.arguments]
+        if len(names) > 1 and len(args) == 1 and isinstance(args[0], tuple) and not kwargs:
+            args = args[0]  # all of them as one tuple
         if len(args) > len(names) or set(kwargs) != set(names[len(args) :]):
             raise TypeError(
                 f"the law takes ({', '.join(names)}), but got {len(args)} positional "

@@ -77,7 +77,7 @@ def distill(
         uncertainty: Also fits `law.mean_law` and `law.uncertainty`.
         model_kwargs: The model's keyword arguments.
         num_members: Makes `model` a factory, to be called this many times for an ensemble.
-        num_simulations: How many outcomes to train on. The report draws half as many again.
+        num_simulations: How many outcomes to train on. The report draws some more.
         components: A family in place of the default. An ensemble of point or normal predictors
             needs none, as its members are the components; give one to train a network instead.
         steps: The most gradient steps, as in `fit`.
@@ -127,10 +127,8 @@ def distill(
             size = 4 if given else _ROWS_PER_BLOCK
             blocks = Blocks(task, _reader(task, moments), size, seed, vectorize, resources)
             claim(resources, blocks.runner, "distill", program.call, seed, budget)
-            num_checks = min(max(budget // 1000, 20), 1000)
-            blocks.require_separate_rows(
-                source.held_out, 1000 if blocks.runner.vectorized else num_checks
-            )
+            num_checks = 1000 if blocks.runner.vectorized else min(max(budget // 1000, 20), 1000)
+            blocks.require_separate_rows(source.held_out, num_checks)
             held_out = reference(blocks, source.held_out, 5 * num_checks)
             if support is None and components is None and has_exact_law(task):
                 require_randomness(task, held_out[1])

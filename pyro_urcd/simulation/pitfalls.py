@@ -31,7 +31,11 @@ def _refuse_weights(program: Program) -> None:
             raise ValueError(
                 f"site {name!r} weights {drawn}, which drawing them forward would ignore. "
                 "simulate and distill need a guide or posterior_samples that covers them"
-                + _REMEDIES.get(site.kind, ". Or fix the site with poutine.do")
+                + (
+                    _REMEDIES[site.kind]
+                    if name not in program.held
+                    else ". Or fix it with poutine.do"
+                )
             )
 
 

@@ -164,4 +164,8 @@ def posterior_from(guide: Any, posterior_samples: Any, call: Call, wide: bool) -
         raise ValueError("pass guide or posterior_samples, not both")
     if guide is not None:
         return Guide(guide, call)
-    return Posterior() if posterior_samples is None else StoredDraws(posterior_samples, wide)
+    return (
+        Posterior()
+        if posterior_samples is None
+        else StoredDraws(getattr(posterior_samples, "samples", posterior_samples), wide)
+    )

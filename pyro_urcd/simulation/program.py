@@ -147,6 +147,8 @@ class Program:
     def _release_row_latents(self, keep: Collection[str]) -> None:
         """Stop replaying latents that belong to training rows, unless these are those rows."""
         same_rows = False if self.targets else self.posterior.was_trained_on(self.call)
+        steps = set(self.names_of("latent")) & (self.rows.one_each if self.rows else set())
+        has_more_steps = bool(steps - self.posterior.example.keys())
         for name in [name for name in self.sites if name in self.replayed]:
             read = self.posterior.arguments_read(name)
             if self.rows is None or not self.rows.owns(name):
@@ -164,7 +166,8 @@ class Program:
                 self.replayed.remove(name)
                 # These may be the training rows; or, in a forecast, those and some more.
                 longer = self.sites[name].value.numel() > self.posterior.example[name].numel()
-                if not self.targets and (same_rows is None if fits else longer):
+                longer |= name in self.rows.one_each and has_more_steps
+                if not self.targets and (longer or (fits and same_rows is None)):
                     self.doubtful.append(name)
 
     def draw(

@@ -97,7 +97,8 @@ def simulate(
         *args: The model's arguments.
         num_samples: The number of runs; by default that of `posterior_samples`, or 1000.
         guide: A trained guide that supplies latents. The others follow their prior.
-        posterior_samples: Draws that supply latents, such as `MCMC.get_samples()`.
+        posterior_samples: Draws that supply latents, such as `MCMC.get_samples()`, or an
+            amortized `Posterior`.
         sites: The sites to return; all by default.
         resample: Latents to redraw from their conditional prior, as for a new group.
         keep: Latents with one value for each training row, to be replayed because these rows

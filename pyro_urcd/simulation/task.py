@@ -76,7 +76,7 @@ class Task:
             raise ValueError(
                 f"no argument has one entry for each row of {program.targets}. Pass the inputs "
                 "after the model, as a function x(n) or as arrays of numbers with rows first; "
-                "text columns and dicts are not read"
+                "observed arguments, text columns and dicts do not count"
             )
         self.hidden = [n for n in aligned if n not in self.inputs + program.observed_arguments]
         self.axes = dict(rows.axes) if rows else {}
