@@ -59,27 +59,6 @@ def network(options):
                 m, x, simulations=s, seed=0
             )
         )
-        if options.without_sbi:
-            score = mean_c2st(
-                lambda x, g=guide: g.posterior(data={"x": x}, correct=False).samples["theta"],
-                observations,
-                references,
-                options.observations,
-            )
-            row(
-                name,
-                guide.family,
-                score,
-                "",
-                own_time,
-                "",
-                1e3
-                * race(
-                    lambda g=guide, x=observations[0]: g.posterior(x, correct=False), budget=0.5
-                )[0],
-                "",
-            )
-            continue
         peer, peer_time = seconds(
             lambda m=model, x=observations[0], s=simulations: train_sbi(m, x, s)
         )
@@ -226,10 +205,10 @@ if __name__ == "__main__":
     parser.add_argument("--parts", nargs="+", default=list(parts), choices=parts)
     parser.add_argument("--tasks", nargs="+", default=sbibm.NAMES, choices=sbibm.NAMES)
     parser.add_argument("--observations", type=int, default=5)
-    parser.add_argument("--without-sbi", action="store_true")
     options = parser.parse_args()
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", module="sbi|nflows")
+    warnings.filterwarnings("ignore", category=FutureWarning)
     for name in options.parts:
         pyro.set_rng_seed(0)
         parts[name](options)

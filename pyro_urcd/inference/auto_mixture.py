@@ -55,6 +55,7 @@ class AutoMixture(AutoGuide):
     """
 
     mixture: Any
+    prototype_trace: Any
     _searches = True  # a guide that is being loaded needs no starting point
 
     def __init__(
