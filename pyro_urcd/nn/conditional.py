@@ -177,9 +177,10 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
         return self.training_inputs(self.scaled(numbers, codes[..., :0]), is_new, radius)
 
     @torch.no_grad()
-    def remember(self, values: Sequence[Any]) -> None:
-        """Keep the training inputs, for `localize`."""
-        rows = torch.randperm(len(values[0]))[:MAX_ROWS]
+    def remember(self, values: Sequence[Any], used: Tensor | None = None) -> None:
+        """Keep the training inputs, or those that were `used`, for `localize`."""
+        rows = torch.randperm(len(values[0]))
+        rows = (rows if used is None else rows[used.cpu()[rows]])[:MAX_ROWS]
         if self.feature_map is None:
             numbers = self.raw_features(values)[0][rows]
         else:

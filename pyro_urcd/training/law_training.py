@@ -21,6 +21,8 @@ from .pieces import Rest
 from .plan import FOLDS, Plan, plan_for
 from .rows import Batch, Rows
 
+_WIDENINGS = [2 ** (eighths / 8) for eighths in range(-12, 17)]
+
 
 def default_plan(signature: Signature, outcomes: Tensor, num_rows: int | None = None) -> Plan:
     num_features = signature.num_numbers + len(signature.num_levels)
@@ -67,10 +69,12 @@ def require_rows(x: Any, outcomes: Tensor) -> None:
         )
 
 
-def freeze(law: ConditionalMixture, values: Sequence[Any]) -> ConditionalMixture:
+def freeze(
+    law: ConditionalMixture, values: Sequence[Any], used: Tensor | None = None
+) -> ConditionalMixture:
     """Finish a law that was trained at these inputs."""
     law._resting = [name for name, p in law.named_parameters() if p.requires_grad]
-    law.requires_grad_(False).eval().remember(values)
+    law.requires_grad_(False).eval().remember(values, used)
     return law
 
 
@@ -143,7 +147,7 @@ def train_law(
         law.history = _optimize(
             law, rows, batches, objective, plan._replace(schedule=schedule), progress
         )
-        return freeze(law, values)
+        return freeze(law, values, weights > 0)
     finally:
         for name in law._resting:
             law.get_parameter(name).requires_grad_(False)
@@ -182,27 +186,24 @@ def _optimize(
         with seeded(0):  # a random objective compares checkpoints on equal terms
             return torch.stack([total_loss(b, team) for b in held_out]).sum() / mass
 
+    def loss_at(factor: float) -> float:
+        widening.fill_(factor)
+        return float(validate().nan_to_num(torch.inf))
+
     widening = getattr(law.components, "widening", torch.ones(())).fill_(1)
     history = train(
         law, batches, lambda b: total_loss(b) / b.weights.numel(), validate, plan.schedule, progress
     )
-    if (
-        isinstance(law.components, MovingGaussians)
-        and rows.draws.shape[1] == 1
-        and history.stopped != "interrupted"
-    ):
+    is_single = rows.draws.shape[1] == 1 and isinstance(law.components, MovingGaussians)
+    if is_single and history.stopped != "interrupted":
         # Widths fit the training rows, which are predicted better than new ones.
-        factors, best = 2 ** torch.linspace(-1.5, 2, 29), torch.ones(())
         try:
             with torch.no_grad():
-                losses = [(widening.fill_(factor), validate())[1] for factor in factors]
-                best = widening.fill_(
-                    factors[torch.stack(losses).nan_to_num(torch.inf).argmin()]
-                ).clone()
-                best = best * _pooling_gain(law, held_out[0], team)
+                widening.fill_(min(_WIDENINGS, key=loss_at))
+                widening.mul_(_pooling_gain(law, held_out[0], team))
         except KeyboardInterrupt:
+            widening.fill_(1)
             history.stopped = "interrupted"
-        widening.fill_(best)
     return history
 
 
