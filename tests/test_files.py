@@ -228,3 +228,24 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="no space"):
         urcd.save(fit(-X), tmp_path / "law")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
+
+
+def answers(name):
+    """What a file of format 1 predicts. None of it depends on random draws."""
+    saved = urcd.load(FIXTURES / f"{name}.urcd", model=model)
+    if name == "law":
+        return saved(FRAME[:4]).icdf(0.9)
+    if name == "generator":
+        return saved.generators[0](torch.eye(2))
+    if name == "autoguide":
+        return saved.quantiles([0.1, 0.9])["w"]
+    trace = pyro.poutine.trace(
+        pyro.condition(saved, {"_amortized_latent": torch.tensor([0.3, -0.2])})
+    ).get_trace(X, X)
+    return torch.stack([trace.nodes["w"]["value"], trace.log_prob_sum()])
+
+
+@pytest.mark.parametrize("name", ["law", "generator", "autoguide", "amortized"])
+def test_files_of_format_1_give_the_same_predictions(name):
+    expected = json.loads((FIXTURES / "expected.json").read_text())[name]
+    assert_close(answers(name), torch.tensor(expected), rtol=1e-4, atol=1e-4)
