@@ -1,5 +1,6 @@
 """How a problem's observed sites and varying arguments are laid out for an encoder."""
 
+import functools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -159,10 +160,8 @@ class DataLayout:
     def data(self, call: Call, observations: Values) -> Data:
         """Stacked observations `(B, *shape)`, all made at one call's arguments."""
         values = [observations[name] for name in self.shapes]
-        size, dtype = (
-            len(values[0]),
-            torch.promote_types(values[0].dtype, torch.get_default_dtype()),
-        )
+        size, dtype = len(values[0]), torch.get_default_dtype()
+        dtype = functools.reduce(torch.promote_types, (value.dtype for value in values), dtype)
         values += [
             call.values[name].expand(size, *call.values[name].shape) for name in self.covariates
         ]

@@ -17,6 +17,7 @@ from .call import Call
 from .ensemble import as_model
 from .examples import InputSource, draw_inputs, reference, require_randomness, training_examples
 from .members import EnsembleLaw, has_exact_law
+from .outcome_support import support_of
 from .pitfalls import refuse_unreadable_arguments, refuse_wrong_laws, warn_of_redrawing
 from .predictive import PredictiveLaw, fit_parts
 from .program import Program
@@ -138,7 +139,7 @@ def distill(
             values, draws = training_examples(blocks, source, budget)
         outcomes, ceiling = draws[OUTCOME], None
         if support is None and components is None:
-            support, ceiling = task.support(outcomes)
+            support, ceiling = support_of(task, outcomes)
         signature = task.signature(values, ceiling)
         options: dict[str, Any] = {"steps": steps, "max_time": max_time, "progress": progress}
         law = build_law(signature, outcomes, support, components=components, kind=PredictiveLaw)

@@ -1,17 +1,13 @@
 """What a distilled law predicts, and from which inputs, as read from the model."""
 
-import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import constraints
 
 from ..nn.inputs import Argument, Signature
-from ..nn.supports import Support
 from .dataflow import Source, touched
-from .ensemble import Ensemble
 from .program import Program
 from .sites import RETURN, Site
 
@@ -122,11 +118,8 @@ class Task:
 
     def levels(self, name: str, column: int) -> Tensor:
         """A column's categories: those in its rows, and all that it can index from zero."""
-        seen = (
-            self.program.call.values[name].flatten(1)[:, column]
-            if self.program.call.values[name].dim() > 1
-            else self.program.call.values[name]
-        )
+        table = self.program.call.values[name]
+        seen = table.reshape(len(table), -1)[:, column]
         count = self._table_sizes.get((name, column), 0)
         return torch.cat([seen, torch.arange(count).to(seen)]).unique()
 
@@ -205,71 +198,6 @@ class Task:
         for column in groups.keys() - argument.closed:
             del argument.levels[column][1:]  # all groups, seen or not, share one vector
         return argument
-
-    def support(self, outcomes: Tensor) -> tuple[Any, str | None]:
-        """The support that the model gives its targets, and any input that is their upper bound."""
-        program = self.program
-        sites = [program.sites[name] for name in program.targets]
-        declared: list[Any] = [getattr(site.fn, "support", None) for site in sites]
-        if len(sites) == 1 and declared[0] is constraints.one_hot:
-            return constraints.one_hot, None
-        if all(
-            (site.kind == "deterministic" and n != RETURN) or site.fn is None
-            for n, site in zip(program.targets, sites, strict=True)
-        ):
-            whole = not outcomes.is_floating_point() and outcomes.dtype != torch.bool
-            return (self._integers(outcomes) if whole else None), None
-        parts, ceiling = [], None
-        for name, site, constraint in zip(program.targets, sites, declared, strict=True):
-            size = self.by_row(name, site.value.unsqueeze(0), 1).numel()
-            while isinstance(constraint, constraints.independent):
-                constraint = constraint.base_constraint
-            if isinstance(constraint, constraints.multinomial):
-                constraint = constraints.nonnegative_integer
-            if not hasattr(constraint, "lower_bound") and not hasattr(constraint, "upper_bound"):
-                parts.append(Support.read(constraint, size))
-                continue
-            ends = []
-            for end, unbounded in (("lower_bound", -math.inf), ("upper_bound", math.inf)):
-                bound = getattr(constraint, end, unbounded)
-                rows = self.by_row(
-                    name,
-                    torch.as_tensor(bound, dtype=torch.float64).expand(site.value.shape)[None],
-                    10**9 if name in self.axes else 1,
-                )
-                sources = program.inspector.flow.sources(bound)
-                inputs = [
-                    n for n in self.inputs if any(s.root is program.call.values[n] for s in sources)
-                ]
-                if any(source.site for source in sources):  # it moves with a latent
-                    rows = torch.full_like(rows, unbounded)
-                elif inputs or (rows != rows[0]).any():
-                    equal = [
-                        n
-                        for n in inputs
-                        if torch.equal(program.call.values[n].double().flatten(), rows.flatten())
-                    ]
-                    if not (
-                        equal
-                        and constraint.is_discrete
-                        and end == "upper_bound"
-                        and len(sites) == size == 1
-                    ):
-                        raise ValueError(
-                            f"the support of {name!r} differs between rows; pass a support= that "
-                            "holds them all"
-                        )
-                    ceiling, rows = equal[0], torch.full_like(rows, unbounded)
-                ends.append(tuple(rows[0].flatten().tolist()))
-            parts.append(Support(ends[0], ends[1], constraint.is_discrete))
-        return Support.join(parts), ceiling
-
-    def _integers(self, outcomes: Tensor) -> Support:
-        """Counts; but the predictions of a few ensemble members are labels."""
-        size, low = outcomes[0, 0].numel(), float(outcomes.min())
-        if isinstance(self.program.model, Ensemble):
-            return Support((low,) * size, (float(outcomes.max()),) * size, True)
-        return Support((0.0 if low >= 0 else -math.inf,) * size, (math.inf,) * size, True)
 
 
 def _is_constant(source: Source) -> bool:
