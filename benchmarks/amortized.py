@@ -105,9 +105,9 @@ def defaults(options):
         )
 
 
-def nuts(model, *args):
+def nuts(model, *args, size=1000):
     """Draws, seconds with warm-up, and the least effective sample size."""
-    mcmc = MCMC(NUTS(model), 1000, 300, disable_progbar=True)
+    mcmc = MCMC(NUTS(model), size, 300, disable_progbar=True)
     time = seconds(lambda: mcmc.run(*args))[1]
     draws = mcmc.get_samples()
     return (
@@ -175,7 +175,7 @@ def bayesian(options):
         floor,
         1.5 + 0.35 * torch.randn(85)[county] - 0.7 * floor + 0.75 * torch.randn(919),
     )
-    (post, *times), peer = answer(radon, *args), nuts(radon, *args)
+    (post, *times), peer = answer(radon, *args), nuts(radon, *args, size=5000)
     error = max(
         ((post.samples[n].mean(0) - v.mean(0)).abs() / v.std(0)).max().item()
         for n, v in peer[0].items()
