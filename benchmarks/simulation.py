@@ -31,8 +31,10 @@ def shares(batch=()):
 
 def correlated(batch=()):
     factor = pyro.sample("factor", dist.LKJCholesky(3, torch.full(batch, 2.0)))
-    z = pyro.sample("z", dist.MultivariateNormal(torch.zeros(3), scale_tril=factor))
-    pyro.sample("y", dist.Normal(z.sum(-1) if batch else z.sum(), 1.0))
+    # About one in 10⁷ of torch's LKJ draws holds a NaN, which validation would refuse.
+    normal = dist.MultivariateNormal(torch.zeros(3), scale_tril=factor, validate_args=False)
+    z = pyro.sample("z", normal)
+    pyro.sample("y", dist.Normal(z.sum(-1) if batch else z.sum(), 1.0, validate_args=False))
 
 
 def walk(batch=()):
