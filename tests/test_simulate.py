@@ -399,3 +399,13 @@ def test_a_forecast_with_one_site_for_each_step_asks_about_the_fitted_ones():
     guide(torch.zeros(3))
     with pytest.warns(UserWarning, match="begin with"):
         simulate(model, torch.zeros(5), guide=guide)
+
+
+def test_gamma_draws_are_clamped_together():
+    def model():
+        pyro.sample("rate", dist.Gamma(1e-3, 1e6))
+
+    with torch.profiler.profile() as profile:
+        draws = simulate(model, num_samples=2000, seed=0)
+    assert draws["rate"].min() == torch.finfo().tiny
+    assert max(event.count for event in profile.key_averages()) < 2000

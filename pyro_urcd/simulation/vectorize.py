@@ -59,6 +59,8 @@ class _PerDraw(TorchFunctionMode):
         try:
             if func in _WITHOUT_RULE and not kwargs:
                 return _WholeBatch.apply(func, args[0], self.marker)
+            if func is Tensor.clamp_ and len(args) == 1 and list(kwargs or ()) == ["min"]:
+                return args[0].clamp_min_(kwargs["min"])  # as in Gamma; vmap loops over clamp_
             if func is Tensor.__bool__ and sys._getframe(1).f_globals["__name__"] in _VALIDATORS:
                 return bool(torch._is_all_true(args[0]))
             if func in _STRICT and not kwargs and not Distribution._validate_args:
