@@ -10,6 +10,7 @@ from pathlib import Path
 import posteriordb
 import pyro
 import pyro.distributions as dist
+import radon
 import sbibm
 import torch
 from pyro.infer import MCMC, NUTS
@@ -117,15 +118,6 @@ def nuts(model, *args, size=1000):
     )
 
 
-def radon(county, floor, y):
-    mu, slope = (pyro.sample(name, dist.Normal(0.0, 5.0)) for name in ("mu", "slope"))
-    tau, sigma = (pyro.sample(name, dist.HalfNormal(1.0)) for name in ("tau", "sigma"))
-    with pyro.plate("counties", 85):
-        alpha = pyro.sample("alpha", dist.Normal(mu, tau))
-    with pyro.plate("homes", len(county)):
-        pyro.sample("y", dist.Normal(alpha[county] + slope * floor, sigma), obs=y)
-
-
 def conjugate(x, y):
     w = pyro.sample("w", dist.Normal(0.0, 1.0).expand([x.shape[1]]).to_event(1))
     pyro.sample("y", dist.Normal(x @ w, 1.0).to_event(1), obs=y)
@@ -168,14 +160,8 @@ def bayesian(options):
             *times,
             None if extra else nuts(model, *args),
         )
-    county = torch.cat([torch.multinomial(torch.randn(85).exp(), 834, True), torch.arange(85)])
-    floor = (torch.rand(919) < 0.17).float()
-    args = (
-        county,
-        floor,
-        1.5 + 0.35 * torch.randn(85)[county] - 0.7 * floor + 0.75 * torch.randn(919),
-    )
-    (post, *times), peer = answer(radon, *args), nuts(radon, *args, size=5000)
+    args = radon.data(919)
+    (post, *times), peer = answer(radon.model, *args), nuts(radon.model, *args, size=5000)
     error = max(
         ((post.samples[n].mean(0) - v.mean(0)).abs() / v.std(0)).max().item()
         for n, v in peer[0].items()

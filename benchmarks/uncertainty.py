@@ -4,6 +4,7 @@ import sys
 
 import pyro
 import pyro.distributions as dist
+import radon
 import torch
 from pyro.infer import SVI, Trace_ELBO
 from pyro.infer.autoguide import AutoMultivariateNormal, AutoNormal
@@ -44,20 +45,8 @@ def regression():
 
 
 def hierarchical():
-    def model(county, floor, log_radon=None):
-        mu, slope = (pyro.sample(name, dist.Normal(0.0, 5.0)) for name in ("mu", "slope"))
-        tau, sigma = (pyro.sample(name, dist.HalfNormal(1.0)) for name in ("tau", "sigma"))
-        with pyro.plate("counties", 85):
-            alpha = pyro.sample("alpha", dist.Normal(mu, tau))
-        with pyro.plate("homes", len(county)):
-            pyro.sample("y", dist.Normal(alpha[county] + slope * floor, sigma), obs=log_radon)
-
-    county = torch.cat([torch.multinomial(torch.randn(85).exp(), 1034, True), torch.arange(85)])
-    floor = (torch.rand(1119) < 0.17).float()
-    train, test = split(
-        county, floor, 1.5 + 0.35 * torch.randn(85)[county] - 0.7 * floor + 0.75 * torch.randn(1119)
-    )
-    return model, train, test, {"guide": trained(model, AutoNormal, *train)}
+    train, test = split(*radon.data(1119))
+    return radon.model, train, test, {"guide": trained(radon.model, AutoNormal, *train)}
 
 
 def classifier():
