@@ -11,6 +11,7 @@ import pyro.distributions as dist
 import pytest
 import safetensors.torch
 import torch
+from saved_cases import CASES
 from torch import nn
 from torch.testing import assert_close
 
@@ -249,3 +250,13 @@ def answers(name):
 def test_files_of_format_1_give_the_same_predictions(name):
     expected = json.loads((FIXTURES / "expected.json").read_text())[name]
     assert_close(answers(name), torch.tensor(expected), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_files_of_every_kind_give_the_same_answers(name, tmp_path):
+    """Each old file answers as it did, and so does the file that it is saved as today."""
+    case, expected = CASES[name], json.loads((FIXTURES / "expected.json").read_text())[name]
+    old = urcd.load(FIXTURES / f"{name}.urcd", **case.modules())
+    urcd.save(old, tmp_path / name)
+    for loaded in (old, urcd.load(tmp_path / name, **case.modules())):
+        assert_close(case.answer(loaded), torch.tensor(expected), rtol=1e-4, atol=1e-4)
