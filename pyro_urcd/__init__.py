@@ -4,6 +4,7 @@ from . import diagnostics
 from .distributions import EmpiricalMixture, GaussianMixture, Pushforward, SoftmaxMixture
 from .inference import AutoMixture, amortize, sample_by_component
 from .interop import load, save, to_arviz
+from .model import describe
 from .nn import (
     Chain,
     ConditionalMixture,
@@ -31,6 +32,7 @@ __all__ = [
     "Pushforward",
     "SoftmaxMixture",
     "amortize",
+    "describe",
     "diagnostics",
     "distill",
     "fit",

@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-FORMAT = 1
+FORMAT = 2
 _KEY = "pyro_urcd"
 
 
@@ -60,7 +60,8 @@ def write(path: str | os.PathLike[str], description: dict[str, Any]) -> None:
         draft.replace(target)
 
 
-def read(path: str | os.PathLike[str], device: torch.device | str = "cpu") -> dict[str, Any]:
+def read(path: str | os.PathLike[str], device: torch.device | str = "cpu") -> tuple[Any, int]:
+    """The description that was written, and its format."""
     if not Path(path).is_file():
         raise FileNotFoundError(f"path {os.fspath(path)!r} is not a file")
     try:
@@ -90,7 +91,7 @@ def read(path: str | os.PathLike[str], device: torch.device | str = "cpu") -> di
                 return float(text)
         return list(map(value, item)) if isinstance(item, list) else item
 
-    return value(header["content"])
+    return value(header["content"]), version
 
 
 def restore(module: nn.Module, state: dict[str, Tensor]) -> None:

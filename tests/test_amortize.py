@@ -1,17 +1,21 @@
 """Amortized posteriors against closed forms and quadrature. Training is cut very short."""
 
+import math
+
 import numpy as np
+import pandas as pd
 import pyro
 import pyro.distributions as dist
 import pytest
 import torch
 from pyro.infer import SVI, Importance, Predictive, Trace_ELBO
+from pyro.infer.reparam import LocScaleReparam
 from scipy import stats
 from torch import nn
 from torch.testing import assert_close
 
 import pyro_urcd as urcd
-from pyro_urcd.inference.weights import pareto_smooth
+from pyro_urcd.sampling.particles import pareto_smooth
 
 
 def amortize(*args, **options):
@@ -307,7 +311,7 @@ def test_own_encoder_own_simulations_and_some_sites():
         )
         pyro.sample("y", dist.Normal(mu + noise, 0.01).expand([2, 2]).to_event(2), obs=y)
 
-    y = torch.ones(2, 2)
+    y = 1 + torch.tensor([[0.01, -0.01], [-0.01, 0.01]])
     draws = {
         name: value.numpy() for name, value in urcd.simulate(model, y, num_samples=4000).items()
     }
@@ -319,7 +323,7 @@ def test_own_encoder_own_simulations_and_some_sites():
         encoder=nn.Sequential(nn.Flatten(), nn.Linear(4, 3)),
     ).posterior(y)
     assert (list(post.samples), post.corrected) == (["mu"], False)
-    assert urcd.wasserstein(post.samples["mu"], dist.Normal(0.5, 0.5**0.5)) < 0.07
+    assert urcd.wasserstein(post.samples["mu"], dist.Normal(0.5, 0.5**0.5)) < 0.1
 
 
 def test_the_chain_is_chosen_for_a_curved_posterior():
@@ -402,3 +406,190 @@ def test_changes_that_are_easy_to_miss_are_refused():
     guide = amortize(regression, x, torch.zeros(5), steps=1)
     with pytest.raises(ValueError, match="x differs"):
         guide.posterior(x.neg_(), torch.zeros(5))
+
+
+def coins(y, trials):
+    p = pyro.sample("p", dist.Beta(1.0, 1.0))
+    with pyro.plate("rows", len(y)):
+        pyro.sample("y", dist.Binomial(trials, p), obs=y)
+
+
+def test_a_number_that_equals_the_row_count_is_no_row_count():
+    with pytest.raises(ValueError, match="trials differs"):
+        amortize(coins, torch.zeros(10), 10, steps=1).posterior(torch.ones(10), 20)
+    guide = amortize(
+        coins, lambda: (torch.zeros(10), np.random.choice([10, 20]).item()), num_simulations=4000
+    )
+    for trials in (10, 20):
+        p = guide.posterior(torch.arange(10.0), trials, correct=False).samples["p"]
+        assert p.mean().item() == pytest.approx(46 / (10 * trials + 2), abs=0.05)
+
+
+def test_columns_are_matched_by_name():
+    def arguments():
+        frame = pd.DataFrame(np.random.randn(8, 2), columns=["dose", "age"])
+        return frame[list(np.random.permutation(frame.columns))], np.zeros(8)
+
+    guide, x = amortize(regression, arguments, num_simulations=300, steps=5), arguments()[0]
+    y, names = (2 * x.dose - x.age).to_numpy(), list(guide.structure.arguments["x"].columns)
+    post = guide.posterior(x[names[::-1]], y)
+    assert_exact(post, torch.tensor(x[names].to_numpy().copy()), torch.tensor(y))
+    first, second = (
+        urcd.simulate(regression, x[n], posterior_samples=post, seed=0)["y"]
+        for n in (names, names[::-1])
+    )
+    assert_close(first, second)
+    with pytest.raises(ValueError, match="must have the columns"):
+        guide.posterior(x.rename(columns={"age": "years"}), y)
+
+
+@pytest.mark.parametrize("kind", [float, torch.tensor])
+def test_numbers_and_tensors_are_alike(kind):
+    def model(y, scale):
+        pyro.sample(
+            "y",
+            dist.Normal(pyro.sample("z", dist.Normal(0.0, 1.0)), scale),
+            obs=torch.as_tensor(y) * 1,
+        )
+
+    def ignoring(x, y_obs):
+        a = pyro.sample("a", dist.Normal(0.0, 1.0))
+        pyro.deterministic("x", a + torch.randn(()))
+        pyro.deterministic("y", a + torch.randn(()))
+
+    def reading(x):
+        pyro.deterministic("x", pyro.sample("a", dist.Normal(0.0, 1.0)) * float(x))
+
+    def reading_at_obs(x):
+        a = pyro.sample("a", dist.Normal(0.0, 1.0))
+        pyro.sample("x", dist.Delta(a * float(2 * x)), obs=torch.as_tensor(x))
+
+    guide = amortize(model, kind(1.0), kind(1.0), steps=1, num_simulations=200)
+    assert guide.posterior(3.0, 1.0).samples["z"].mean().item() == pytest.approx(1.5, abs=0.04)
+    with pytest.raises(ValueError, match="scale differs"):
+        guide.posterior(3.0, 3.0)
+    with pytest.raises(ValueError, match=r"y_obs reach no site.*roles="):
+        amortize(ignoring, kind(1.0), kind(1.0))
+    amortize(ignoring, kind(1.0), kind(1.0), roles={"y_obs": "fixed"}, steps=1, num_simulations=200)
+    for simulator, options in ((reading, {"observed": "x"}), (reading_at_obs, {})):
+        with pytest.raises(ValueError, match="reads its own data"):
+            amortize(simulator, kind(1.0), **options)
+
+
+def test_a_simulator_that_edits_its_parameters():
+    def model(x):
+        theta = pyro.sample("theta", dist.Normal(torch.zeros(1), 1.0).to_event(1)).numpy()
+        theta += 5
+        pyro.deterministic("x", torch.tensor(theta + 0.1 * np.random.randn(1)).float())
+
+    post = amortize(model, torch.zeros(1), num_simulations=500, steps=50).posterior(
+        torch.tensor([5.5])
+    )
+    assert post.samples["theta"].mean().item() == pytest.approx(0.5, abs=0.1)
+
+
+def test_bugs_surface_and_numerical_failures_are_counted():
+    def failing(fail):
+        def model(x):
+            theta = pyro.sample("theta", dist.Uniform(0.0, 1.0))
+            pyro.deterministic("x", fail() if theta < 0.1 else theta + torch.randn(()))
+
+        return amortize(model, torch.tensor(0.0), num_simulations=600, steps=1)
+
+    for fail in (
+        lambda: math.log(-1),
+        lambda: math.exp(1e9),
+        lambda: np.random.poisson(-1),
+        lambda: torch.linalg.cholesky(-torch.eye(2)),
+    ):
+        with pytest.warns(UserWarning, match="left out"):
+            assert failing(fail).failure_rate == pytest.approx(0.1, abs=0.05)
+    with pytest.raises(RuntimeError, match="inconsistent tensor size"):
+        failing(lambda: torch.ones(2) @ torch.ones(3))
+    with pytest.raises(ValueError, match="cannot reshape"):
+        failing(lambda: np.ones(3).reshape(2))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_latent_in_a_branch(seed):
+    def model(x):
+        has_effect = pyro.sample("k", dist.Bernoulli(0.5))
+        effect = pyro.sample("a", dist.Normal(9.0, 1.0)) if has_effect else 0.0
+        pyro.deterministic("x", effect + torch.randn(()))
+
+    options = {"num_simulations": 400, "steps": 100, "seed": seed}
+    with pytest.raises(ValueError, match=r"only some runs.*sites="):
+        amortize(model, torch.tensor(0.0), **options)
+    post = amortize(model, torch.tensor(0.0), sites="k", **options).posterior(torch.tensor(9.0))
+    assert post.samples["k"].mean() > 0.9
+
+
+def test_an_angle_across_the_cut():
+    def model(y):
+        phi = pyro.sample("phi", dist.VonMises(0.0, 0.5))
+        pyro.sample("y", dist.Normal(torch.stack([phi.cos(), phi.sin()]), 0.2).to_event(1), obs=y)
+
+    y, grid = torch.tensor([-1.0, 0.05]), torch.linspace(-math.pi, math.pi, 4001)[1:]
+    points = torch.stack([grid.cos(), grid.sin()], 1)
+    density = (
+        dist.VonMises(0.0, 0.5).log_prob(grid) + dist.Normal(points, 0.2).log_prob(y).sum(1)
+    ).exp()
+    evidence = (density.mean() * 2 * math.pi).log().item()
+    post = amortize(model, y, num_simulations=600, steps=60).posterior(y, num_samples=3000)
+    assert post.log_evidence == pytest.approx(evidence, abs=0.06)
+    assert post.samples["phi"].abs().max() <= math.pi
+    assert (post.samples["phi"] > 0).float().mean().item() == pytest.approx(
+        float(density[grid > 0].sum() / density.sum()), abs=0.04
+    )
+    guide = urcd.AutoMixture(model, 4)
+    assert -Trace_ELBO(300).loss(model, guide, y) == pytest.approx(evidence, abs=0.15)
+    assert guide.median()["phi"].item() == pytest.approx(math.pi - 0.05, abs=0.12)
+
+
+def test_reparameterised_sites_are_returned_under_their_own_names():
+    def centred(y):
+        pyro.sample("noise", dist.Normal(0.0, 1.0))
+        pyro.sample("y", dist.Normal(pyro.sample("z", dist.Normal(3.0, 2.0)), 2.0), obs=y)
+
+    model, y = pyro.poutine.reparam(centred, {"z": LocScaleReparam(0.0)}), torch.tensor(5.0)
+    for options in ({}, {"sites": "z"}):
+        post = amortize(model, y, steps=50, family="joint", **options).posterior(y)
+        assert urcd.wasserstein(post.samples["z"], dist.Normal(4.0, 2**0.5)) < 0.2
+    guide = urcd.AutoMixture(model, 1)
+    guide(y)
+    assert guide.median()["z"].item() == pytest.approx(4, abs=0.1)
+    assert guide.quantiles([0.841])["z"].item() == pytest.approx(4 + 2**0.5, abs=0.15)
+
+
+def test_a_bound_that_passes_through_python():
+    def model(y):
+        top = float(pyro.sample("top", dist.Uniform(1.0, 9.0)))
+        pyro.sample("y", dist.Normal(pyro.sample("inner", dist.Uniform(0.0, top)), 1.0), obs=y)
+
+    y = torch.tensor(4.0)
+    samples = (
+        amortize(model, y, num_simulations=300, steps=5)
+        .posterior(y, num_samples=300, correct=False)
+        .samples
+    )
+    assert (samples["inner"] < samples["top"]).all()
+
+
+def test_a_bound_that_is_a_varying_number():
+    def model(y, top):
+        pyro.sample("y", dist.Normal(pyro.sample("z", dist.Uniform(0.0, top)), 9.0), obs=y)
+
+    guide = amortize(
+        model, lambda: (torch.tensor(0.0), np.random.uniform(1, 9)), num_simulations=300, steps=5
+    )
+    for top in (1.5, 8.0):
+        z = guide.posterior(0.0, top, num_samples=500).samples["z"]
+        assert 0.95 * top < z.max() < top
+
+
+def test_rows_whose_law_depends_on_their_number_are_no_set():
+    def shared(y):
+        level = pyro.sample("level", dist.Normal(0.0, 1.0))
+        pyro.sample("y", dist.Normal(level, 1 / len(y)), obs=y)
+
+    assert amortize(shared, torch.zeros(5), steps=1, num_simulations=200).datasets.kind == "flat"

@@ -15,6 +15,7 @@ from pyro.infer import (
     TraceMeanField_ELBO,
 )
 from pyro.infer.autoguide import AutoGuideList, AutoNormal
+from pyro.infer.reparam import StableReparam
 from scipy import stats
 from torch import nn
 from torch.testing import assert_close
@@ -121,10 +122,12 @@ def test_the_loss_is_the_negative_elbo():
 def test_a_funnel_starts_at_its_mass_not_at_its_mode():
     def funnel():
         v = pyro.sample("v", dist.Normal(0.0, 3.0))
-        pyro.sample("x", dist.Normal(torch.zeros(9), (v / 2).exp()).to_event(1))
+        pyro.sample("x", dist.Normal(torch.zeros(9), (v / 2).exp()[..., None]).to_event(1))
 
     guide = urcd.AutoMixture(funnel)
-    assert Trace_ELBO(200).loss(funnel, guide) < 3
+    # The loss is a KL divergence. The best single Gaussian has ½ log(1 + 81/2) = 1.86.
+    assert 1 < Trace_ELBO(4000, vectorize_particles=True).loss(funnel, guide) < 2.1
+    assert guide.median()["v"].abs() < 2  # the mode is at −40.5
 
 
 def test_models_that_cannot_be_vectorised_and_have_flat_priors():
@@ -165,7 +168,13 @@ def test_the_posterior_follows_a_model_that_learns():
         z = pyro.sample("z", dist.Normal(pyro.param("centre", torch.tensor(0.0)), 0.01))
         pyro.sample("y", dist.Normal(z, 0.1), obs=torch.tensor(3.0))
 
-    assert train(model, urcd.AutoMixture(model, 1), steps=1200, rate=0.05).median()["z"] > 1
+    guide = train(model, urcd.AutoMixture(model, 1), steps=1200, rate=0.05)
+    centre = pyro.param("centre").item()
+    exact = stats.norm((100 * centre + 3) / 101, 10_100**-0.5)
+    assert centre > 1
+    assert guide.quantiles([0.16, 0.84])["z"].tolist() == pytest.approx(
+        exact.ppf([0.16, 0.84]), abs=0.01
+    )
 
 
 def test_a_saved_parameter_store_or_pickle_restores_the_guide():
@@ -260,3 +269,38 @@ def test_guides_for_other_sites_keep_apart_and_moving_supports_are_refused():
         urcd.AutoMixture(
             lambda: pyro.sample("b", dist.Uniform(0.0, pyro.sample("a", dist.Exponential(1.0))))
         )()
+
+
+def test_a_bug_in_one_branch_is_raised():
+    def model():
+        z = pyro.sample("z", dist.Normal(1.2, 1.0))
+        pyro.sample(
+            "y",
+            dist.Normal(z**2 if z > 0 else torch.ones(3) @ torch.ones(2), 0.1),
+            obs=torch.tensor(1.0),
+        )
+
+    with pytest.raises(RuntimeError, match="inconsistent tensor size"):
+        urcd.AutoMixture(model, 32)()
+
+
+def test_constant_bounds_that_are_made_like_a_latent_do_not_move():
+    @poutine.reparam(config={"y": StableReparam()})
+    def model():
+        stability = pyro.sample("stability", dist.Uniform(1.0, 2.0))
+        pyro.sample("y", dist.Stable(stability, 0.1), obs=torch.tensor(0.3))
+
+    assert 1 < urcd.AutoMixture(model, 1)()["stability"] < 2
+
+
+def test_an_encoder_gets_no_argument_that_has_its_length_by_chance():
+    def model(x, scales):
+        with pyro.plate("rows", len(x), subsample_size=2) as rows:
+            pyro.sample(
+                "x",
+                dist.Normal(pyro.sample("z", dist.Normal(0.0, 1.0)), scales.sum()),
+                obs=x[rows, 0],
+            )
+
+    guide = urcd.AutoMixture(model, 2, encoders={"z": nn.Linear(1, 3)})
+    assert guide(torch.ones(5, 1), torch.ones(5))["z"].shape == (2,)

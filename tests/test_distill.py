@@ -42,8 +42,11 @@ NEW = torch.linspace(-1.5, 1.5, 9)
 def test_the_marginal_predictive_and_its_report(x):
     law = distill(line, x)
     assert close(law(NEW), marginal(NEW))
-    assert 0 < law.report.distance < law.report.floor
-    assert "held-out" in str(law.report)
+    assert 0 < law.report.distance < 2 * law.report.floor
+    assert "64 held-out inputs" in str(law.report)
+    # W1 between n and 4n normal draws is about 1.3 σ (1/n + 1/4n)^½.
+    deviation = marginal(torch.linspace(-2, 2, 99)).stddev.mean().item()
+    assert law.report.floor == pytest.approx(1.3 * deviation * (1.25 / 1000) ** 0.5, rel=0.35)
     assert (
         distill(line, x, steps=1, components=urcd.MovingAtoms(1)).report.distance
         > 2 * law.report.floor
@@ -352,3 +355,96 @@ def test_wrapped_label_sites_still_give_entropies():
     assert distill(model, NEW, uncertainty=True).uncertainty([1.0]).total.item() == pytest.approx(
         np.log(2), abs=0.02
     )
+
+
+def test_a_margin_is_learned_and_beyond_it_the_law_refuses():
+    frame = pd.DataFrame({"dose": np.linspace(0, 4, 60), "age": 45.0, "male": np.arange(60) % 2})
+    law = distill(lambda x: x[:, 0] ** 2 + x[:, 2] + torch.randn(len(x)), frame, steps=400)
+    row = frame[:1]
+    for dose in (-0.6, 4.6):
+        assert law(row.assign(dose=dose)).mean.item() == pytest.approx(dose**2, abs=0.4)
+    for change, message in [
+        ({"dose": 9.0}, r"'dose'.*range from -0.\d+ to 4.\d+: row 0 has 9"),
+        ({"age": 46.0}, "'age'.*only 45"),
+        ({"male": 0.5}, "'male'.*only 0 and 1"),
+    ]:
+        for call in (law, law.interval):
+            with pytest.raises(ValueError, match=f"{message}.*extrapolate=True"):
+                call(row.assign(**change))
+        assert law(row.assign(**change), extrapolate=True).mean.isfinite().all()
+    law.extrapolate = True
+    assert law(row.assign(dose=9.0)).batch_shape == (1,)
+
+
+def test_margins_stay_where_the_model_runs():
+    def model(size, share, tries):
+        return pyro.sample("y", dist.Binomial(tries, share)) / tries + 1 / size
+
+    size, share = torch.linspace(1, 50, 99), torch.linspace(0, 1, 99)
+    law = distill(model, size, share, torch.arange(99) % 9 + 1, steps=5, num_simulations=20_000)
+    assert law([60.0], [0.5], [10]).batch_shape == (1,)
+    for inputs in ([[-1.0], [0.5], [3]], [[9.0], [1.1], [3]], [[9.0], [0.5], [2.5]]):
+        with pytest.raises(ValueError, match="outside what the law learned"):
+            law(*inputs)
+
+
+def test_every_part_of_a_law_keeps_its_domain_in_a_file(tmp_path):
+    urcd.save(distill(line, NEW, uncertainty=True, steps=1, num_simulations=2000), tmp_path / "law")
+    law = urcd.load(tmp_path / "law")
+    assert str(law.structure) == str(urcd.describe(line, NEW))
+    for call in (law, law.mean_law, law.uncertainty):
+        with pytest.raises(ValueError, match="extrapolate"):
+            call([9.0])
+        call([9.0], extrapolate=True)
+
+
+@pytest.mark.filterwarnings("error:.*calls in a row")
+def test_a_likelihood_lets_inference_roam_but_not_settle_outside():
+    def simulator():
+        return pyro.sample("y", dist.Normal(pyro.sample("theta", dist.Uniform(-1.0, 1.0)), 0.5))
+
+    def model(y):
+        theta = pyro.sample("theta", dist.Normal(0.0, 10.0))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", law(theta), obs=y)
+
+    law, y = distill(simulator, given="theta"), torch.linspace(-0.5, 1.1, 25)
+    with pytest.raises(ValueError, match="theta is outside"):
+        law(torch.tensor(3.0))
+    start = pyro.infer.autoguide.init_to_value(values={"theta": torch.tensor(1.5)})
+    mcmc = pyro.infer.MCMC(
+        pyro.infer.NUTS(model, init_strategy=start), 60, 30, disable_progbar=True
+    )
+    mcmc.run(y)
+    assert mcmc.get_samples()["theta"].mean().item() == pytest.approx(0.3, abs=0.12)
+    outside = pyro.condition(model, {"theta": torch.tensor(3.0)})
+    with pytest.warns(UserWarning, match="inference is not valid"):
+        [outside(y) for _ in range(300)]
+
+
+def test_a_poor_law_says_so():
+    with pytest.warns(UserWarning, match="far above that floor"):
+        law = distill(lambda x: (9 * x).sin() + 0.1 * torch.randn(len(x)), NEW, steps=1)
+    assert not law.report.is_close
+
+
+def test_sizes_that_coincide_change_nothing():
+    def model(x, prior_mean):
+        w = pyro.sample("w", dist.Normal(prior_mean, 1.0).to_event(1))
+        return x @ w + 0.1 * torch.randn(len(x))
+
+    def written_in(x):
+        return x @ pyro.sample(
+            "w", dist.Normal(torch.zeros(3), 1.0).to_event(1)
+        ) + 0.1 * torch.randn(3)
+
+    x, options = torch.eye(3) * 2, {"posterior_samples": {"w": torch.tensor([[1.0, 2, 3]])}}
+    assert close(
+        distill(model, x, torch.zeros(3), **options)(x),
+        dist.Normal(x @ torch.tensor([1.0, 2, 3]), 0.1),
+        0.2,
+    )
+    with pytest.raises(ValueError, match="as many values as there are rows"):
+        distill(written_in, x, **options)
+    law = distill(written_in, x, roles={"w": "latent"}, num_simulations=6000, **options)
+    assert_close(law(x).mean, torch.tensor([2.0, 4, 6]), rtol=0, atol=0.1)

@@ -16,6 +16,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import pyro_urcd as urcd
+from pyro_urcd.model import BoundModel
 from pyro_urcd.seeding import seeded
 
 X = torch.linspace(0, 1, 40)
@@ -214,7 +215,7 @@ def test_bad_files(tmp_path):
         path.write_bytes(content)
         with pytest.raises(ValueError, match="truncated, or was not saved by"):
             urcd.load(path)
-    path.write_bytes(whole.replace(b'format\\": 1', b'format\\": 2'))
+    path.write_bytes(whole.replace(b'format\\": 2', b'format\\": 3'))
     with pytest.raises(ValueError, match="upgrade"):
         urcd.load(path)
 
@@ -250,6 +251,16 @@ def answers(name):
 def test_files_of_format_1_give_the_same_predictions(name):
     expected = json.loads((FIXTURES / "expected.json").read_text())[name]
     assert_close(answers(name), torch.tensor(expected), rtol=1e-4, atol=1e-4)
+
+
+def test_a_guide_is_not_described_again_when_it_is_loaded(tmp_path, monkeypatch):
+    auto = urcd.AutoMixture(model, 1)
+    auto(X, X)
+    guides = [auto, urcd.amortize(model, X, X, roles={"x": "fixed"}, steps=1, num_simulations=200)]
+    monkeypatch.delattr(BoundModel, "inspect")
+    for guide in guides:
+        urcd.save(guide, tmp_path / "guide")
+        assert str(urcd.load(tmp_path / "guide", model=model).structure) == str(guide.structure)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -1,8 +1,10 @@
 """Workers, folders that a run resumes from, and training without waiting for a device."""
 
+import importlib
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import joblib
 import numpy as np
@@ -191,3 +193,89 @@ def test_training_steps_do_not_wait_for_the_device(y, support, device):
             )
         counts.append(waits.count)
     assert counts[0] == counts[1]
+
+
+CAP = 5.0
+
+
+def test_a_folder_notices_what_one_trial_would_not(tmp_path, monkeypatch):
+    settings, calls = {"floor": torch.tensor([1e-3])}, []
+
+    def payout():
+        calls.append(None)
+        return (
+            pyro.sample("claim", dist.LogNormal(0.0, 1.0))
+            .clamp(min=settings["floor"])
+            .clamp(max=CAP)
+        )
+
+    first = urcd.simulate(payout, num_samples=50, folder=tmp_path)
+    assert_close(dict(urcd.simulate(payout, num_samples=50, folder=tmp_path)), dict(first))
+    with monkeypatch.context() as patch:
+        patch.setitem(globals(), "CAP", 50.0)
+        with pytest.raises(ValueError, match="CAP differs"):
+            urcd.simulate(payout, num_samples=50, folder=tmp_path)
+    settings["floor"] /= 2
+    with pytest.raises(ValueError, match=r"settings\.floor differs"):
+        urcd.simulate(payout, num_samples=50, folder=tmp_path)
+
+
+LIBRARY = """
+import numpy as np, pyro
+rng, SHIFT = np.random.default_rng(0), 0.0
+def draw():
+    return SHIFT + pyro.settings.get("cholesky_relative_jitter") + rng.random()
+def hidden(name="".join(["sec", "ret"])):
+    return globals()[name].random()
+secret = np.random.default_rng(0)
+"""
+
+
+@pytest.mark.parametrize("backend", ["multiprocessing", "threading"])
+def test_workers_see_this_process_and_never_repeat_one_another(backend, tmp_path, monkeypatch):
+    (tmp_path / f"on_{backend}.py").write_text(LIBRARY)
+    monkeypatch.syspath_prepend(tmp_path)
+    library = importlib.import_module(f"on_{backend}")
+    library.SHIFT = 100.0
+    with joblib.parallel_config(backend), pyro.settings.context(cholesky_relative_jitter=20.0):
+        draws = urcd.simulate(lambda: library.draw(), num_samples=400, n_jobs=2)["_RETURN"]
+        assert len(draws.unique()) == 400
+        assert draws.floor().eq(120).all()
+        if backend == "multiprocessing":
+            with pytest.raises(ValueError, match="repeated one another"):
+                urcd.simulate(library.hidden, num_samples=400, n_jobs=2)
+
+
+def test_fresh_workers_get_edited_globals_and_settings(tmp_path, monkeypatch):
+    (tmp_path / "imported_afresh.py").write_text(LIBRARY)
+    monkeypatch.syspath_prepend(tmp_path)
+    library = importlib.import_module("imported_afresh")
+    library.SHIFT = 100.0
+    with pyro.settings.context(cholesky_relative_jitter=20.0):
+        draws = urcd.simulate(library.draw, num_samples=100, n_jobs=2)["_RETURN"]
+    assert len(draws.unique()) == 100
+    assert draws.floor().eq(120).all()
+
+
+def test_threads_get_their_own_answers_and_leave_no_mark():
+    def model(y):
+        pyro.sample("y", dist.Normal(pyro.sample("z", dist.Normal(0.0, 5.0)), 1.0), obs=y)
+
+    def ask(seed):
+        y = torch.tensor(seed / 2)
+        draws = urcd.simulate(model, y, seed=seed)["y"]
+        return draws, guide.posterior(y, num_samples=1000, seed=seed).samples["z"]
+
+    def state():
+        return (
+            pyro.settings.get(),
+            torch.get_rng_state().tolist(),
+            pyro.poutine.runtime.am_i_wrapped(),
+        )
+
+    guide = urcd.amortize(model, torch.tensor(0.0), steps=30, seed=0)
+    before = state()
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(ask, range(8)))
+    assert state() == before
+    assert_close(together, [ask(seed) for seed in range(8)])

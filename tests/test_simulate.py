@@ -7,13 +7,14 @@ import pyro.distributions as dist
 import pytest
 import torch
 from pyro.infer import SVI, Trace_ELBO
-from pyro.infer.autoguide import AutoDiagonalNormal, AutoNormal
+from pyro.infer.autoguide import AutoDiagonalNormal, AutoGaussian, AutoNormal, AutoStructured
+from pyro.infer.reparam import LocScaleReparam
 from pyro.nn import PyroModule, PyroSample
 from scipy import stats
 from torch import nn
 from torch.testing import assert_close
 
-from pyro_urcd import EmpiricalMixture, GaussianMixture, simulate
+from pyro_urcd import EmpiricalMixture, GaussianMixture, distill, simulate
 
 
 def same_law(a, b):
@@ -164,7 +165,13 @@ def test_a_plate_that_scales_a_minibatch_is_kept():
         with pyro.plate("rows", 1000, subsample_size=len(x)):
             pyro.sample("y", dist.Normal(x, 1.0))
 
-    assert simulate(model, torch.zeros(7), num_samples=3)["y"].shape == (3, 7)
+    def indexed(scales):
+        with pyro.plate("rows", 1000, subsample_size=7) as rows:
+            pyro.sample("y", dist.Normal(torch.arange(1000.0)[rows], scales.sum()))
+
+    for size in (1, 7):
+        assert simulate(model, torch.zeros(size), num_samples=3)["y"].shape == (3, size)
+    assert simulate(indexed, torch.ones(7), num_samples=3)["y"].shape == (3, 1000)
 
 
 def test_observations_are_drawn_afresh_in_their_shape():
@@ -214,7 +221,13 @@ def test_factors_and_improper_priors_are_refused_under_the_prior(weigh):
 
 
 @pytest.mark.parametrize(
-    "lag", [lambda y, t: y[t - 1], lambda y, t: y[t - 1].item(), lambda y, t: y[:t].mean()]
+    "lag",
+    [
+        lambda y, t: y[t - 1],
+        lambda y, t: y[t - 1].item(),
+        lambda y, t: float(2 * y[t - 1]),
+        lambda y, t: y[:t].mean(),
+    ],
 )
 def test_reading_observations_outside_obs_is_refused(lag):
     def model(y):
@@ -223,6 +236,10 @@ def test_reading_observations_outside_obs_is_refused(lag):
 
     with pytest.raises(ValueError, match="outside obs="):
         simulate(model, torch.randn(4))
+    one_step = simulate(model, torch.full((4,), 50.0), roles={"y": "fixed"})
+    assert one_step["y_3"].mean().item() == pytest.approx(
+        0.9 * float(lag(torch.full((4,), 50.0), 3)), abs=0.2
+    )
 
 
 def test_innocent_uses_of_the_data_are_accepted():
@@ -252,26 +269,151 @@ def by_hand(x, y=None):
     pyro.sample("w", dist.Normal(pyro.param("w_loc", torch.tensor(0.0)), 0.3))
 
 
-@pytest.mark.filterwarnings("ignore:.*training rows")
 @pytest.mark.parametrize("make", [AutoNormal, AutoDiagonalNormal, lambda _: by_hand])
 def test_latents_of_training_rows_are_replayed_only_there(make):
     x, y, guide = torch.zeros(6), torch.tensor([4.0, -2] * 3), make(effects)
-    svi = SVI(effects, guide, pyro.optim.Adam({"lr": 0.1}), Trace_ELBO())
+    svi = SVI(effects, guide, pyro.optim.Adam({"lr": 0.1}), Trace_ELBO(8, vectorize_particles=True))
     for _ in range(150):
         svi.step(x, y)
-    for new in (torch.ones(6), torch.ones(4)):
-        sims = simulate(effects, new, guide=guide)
+    with pytest.raises(ValueError, match=r"keep=\['z'\].*resample=\['z'\]"):
+        simulate(effects, torch.ones(6), guide=guide)
+    for new, options in ((torch.ones(6), {"resample": "z"}), (torch.ones(4), {})):
+        sims = simulate(effects, new, guide=guide, **options)
         assert sims.replayed == ("w",)
         assert_close((sims["z"] - sims["w"][:, None]).mean(0), 0 * new, rtol=0, atol=0.15)
-    sims = simulate(effects, x, y, guide=guide, keep=["z"] if guide is by_hand else [])
-    assert_close(sims["z"].mean(0), y, rtol=0, atol=0.5)
+    same = simulate(effects, x, guide=guide, keep=["z"] if guide is by_hand else [])
+    assert_close(same["z"].mean(0), y, rtol=0, atol=0.5)
+    assert_close(
+        simulate(effects, x + 9, guide=guide, keep="z")["y"].mean(0), y + 9, rtol=0, atol=0.5
+    )
 
 
 def test_stored_draws_of_row_latents_ask_which_rows_these_are():
-    samples = {"w": np.zeros((50, 1)), "z": np.full((50, 3), 9.0)}
-    with pytest.warns(UserWarning, match="keep="):
-        assert simulate(effects, torch.zeros(3), posterior_samples=samples)["z"].mean().abs() < 0.5
-    assert simulate(effects, torch.zeros(3), posterior_samples=samples, keep="z")["z"].eq(9).all()
+    samples = {"w": np.zeros((500, 1)), "z": np.full((500, 3), 9.0)}
+    options = {"posterior_samples": samples}
+    with pytest.raises(ValueError, match=r"keep=.*resample="):
+        simulate(effects, torch.zeros(3), **options)
+    assert simulate(effects, torch.zeros(3), resample="z", **options)["z"].mean().abs() < 0.5
+    assert simulate(effects, torch.zeros(3), keep="z", **options)["z"].eq(9).all()
+
+
+def test_a_guide_with_a_parameter_for_each_row_is_not_amortized():
+    def guide(x, y=None):
+        pyro.sample("w", dist.Normal(0.0, 1.0))
+        with pyro.plate("rows", len(x)):
+            pyro.sample("z", dist.Normal(pyro.param("own", torch.arange(3.0)) + x, 0.01))
+
+    guide(torch.zeros(3))
+    with pytest.raises(ValueError, match="keep="):
+        simulate(effects, torch.ones(3), guide=guide)
+
+
+@pytest.mark.parametrize("make", [AutoStructured, AutoGaussian])
+def test_guides_that_prune_their_prototype(make):
+    def model(x, y=None):
+        w = pyro.sample("w", dist.Normal(0.0, 3.0))
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal(w * x, 0.5), obs=y)
+
+    x, guide = torch.randn(10), make(model)
+    guide(x, x)
+    assert same_law(
+        simulate(model, x, guide=guide)["w"], one_at_a_time(lambda: guide(x, x)["w"].detach())
+    )
+
+
+def test_groups_as_many_as_the_rows_are_still_shared():
+    def model(county, uranium):
+        with pyro.plate("counties", len(uranium)):
+            level = pyro.sample("level", dist.Normal(uranium, 1.0))
+        pyro.deterministic("shifted", level + 1)
+        with pyro.plate("homes", len(county)):
+            pyro.sample("y", dist.Normal(level[county], 0.01))
+
+    county, samples = torch.tensor([2, 2, 0]), {"level": torch.arange(3.0).expand(9, 3)}
+    draws = simulate(model, county, torch.zeros(3), posterior_samples=samples)
+    assert_close(draws["y"].mean(0), county.float(), rtol=0, atol=0.03)
+
+
+@pytest.mark.parametrize("chains", [1, 3])
+def test_draws_grouped_by_chain(chains):
+    samples = {"w": torch.randn(chains, 3), "z": torch.randn(chains, 3, 3)}
+    draws = simulate(effects, torch.zeros(3), posterior_samples=samples, keep="z")
+    assert draws.num_chains == chains
+    assert_close(
+        {name: draws[name] for name in samples}, {n: v.flatten(0, 1) for n, v in samples.items()}
+    )
+
+
+def clusters(y=None, size=4):
+    centres = pyro.sample("centres", dist.Normal(torch.zeros(2), 3.0).to_event(1))
+    with pyro.plate("rows", size if y is None else len(y)):
+        k = pyro.sample("k", dist.Categorical(torch.tensor([0.3, 0.7])))
+        pyro.sample("y", dist.Normal(centres[k], 2.0), obs=y)
+
+
+def test_summed_out_latents_are_drawn_given_the_data():
+    y, options = (
+        torch.tensor([-3.0, -0.5, 3]),
+        {"posterior_samples": {"centres": torch.tensor([[-3.0, 3]])}},
+    )
+    exact = (torch.tensor(7 / 3).log() + 1.5 * y).sigmoid()
+    for more, want in (({}, exact), ({"keep": "k"}, exact), ({"resample": "k"}, 0 * y + 0.7)):
+        draws = simulate(clusters, y, num_samples=20_000, **options, **more)
+        assert_close(draws["k"].float().mean(0), want, rtol=0, atol=0.02)
+    new = simulate(clusters, num_samples=20_000, model_kwargs={"y": None}, resample="k", **options)
+    assert new["k"].float().mean().item() == pytest.approx(0.7, abs=0.02)
+
+
+def test_a_shared_summed_out_latent_needs_the_training_data():
+    def model(x, y=None):
+        size = pyro.sample("size", dist.LogNormal(0.0, 0.01))
+        sign = 2 * pyro.sample("up", dist.Bernoulli(0.01)) - 1
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal(sign * size * x, 0.1), obs=y)
+
+    x, samples = torch.linspace(1, 2, 20), {"size": torch.ones(50)}
+    guide = AutoNormal(pyro.poutine.block(model, hide=["up"]), init_scale=0.01)
+    guide(x, x)
+    assert simulate(model, x[:3], guide=guide)["up"].eq(1).all()
+    assert simulate(model, x, x, posterior_samples=samples)["up"].eq(1).all()
+    with pytest.raises(ValueError, match=r"discrete latents \['up'\].*resample="):
+        simulate(model, x, posterior_samples=samples)
+    law = distill(model, x, site="y", guide=guide, num_simulations=10_000, steps=100, seed=0)
+    assert law([1.5]).mean.item() == pytest.approx(1.5, abs=0.1)
+
+
+def test_reparameterised_latents_go_by_their_own_names():
+    model = pyro.poutine.reparam(effects, {"z": LocScaleReparam(0.0)})
+    x, w, ones = torch.zeros(3), torch.full((400,), 5.0), torch.ones(400, 3)
+    for samples in ({"w": w, "z_decentered": ones}, {"w": w, "z": 6 * ones}):
+        draws = simulate(model, x, posterior_samples=samples, keep="z")
+        assert draws["z"].eq(6).all()
+        assert draws.get("z_decentered", ones).eq(1).all()
+        fresh = simulate(model, x, posterior_samples=samples, resample="z")["z"]
+        assert [fresh.mean().item(), fresh.std().item()] == pytest.approx([5, 1], abs=0.15)
+
+
+@pytest.mark.parametrize("value", [5, 5.0, np.float64(5), np.array(5.0), torch.tensor(5.0)])
+def test_a_site_is_held_whatever_holds_its_value(value):
+    draws = simulate(pyro.condition(effects, {"w": value}), torch.zeros(3))
+    assert draws["z"].mean().item() == pytest.approx(5, abs=0.1)
+
+
+@pytest.mark.parametrize("vectorize", [True, False])
+def test_a_model_cannot_alter_what_was_recorded(vectorize):
+    def model():
+        theta = pyro.sample("theta", dist.Uniform(torch.zeros(2), 1.0).to_event(1))
+        twice = pyro.deterministic("twice", 2 * theta)
+        theta += 10
+        twice += 10
+
+    samples = {"theta": torch.rand(20, 2)}
+    for options in ({}, {"posterior_samples": samples}):
+        draws = simulate(model, num_samples=20, vectorize=vectorize, **options)
+        assert draws["theta"].max() < 1
+        assert_close(draws["twice"], 2 * draws["theta"])
+    assert samples["theta"].max() < 1
 
 
 def test_an_amortized_guide_serves_new_rows():

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..data.arrays import as_array, as_numbers
 from ..interop.extras import optional
-from ..nn.arrays import as_array, as_numbers
 from .report import Report
 
 
@@ -153,7 +153,7 @@ def plot_history(trained: Any, *, ax: Any = None) -> Any:
 
 def plot_pairs(posterior: Any, sites: list[str] | None = None) -> Any:
     """ArviZ's pair plot of a posterior, a simulation or a dict of draws, as an array of axes."""
-    from ..interop.arviz import arviz, from_groups
+    from ..interop.arviz_data import arviz, from_groups
 
     samples = getattr(posterior, "samples", posterior)
     draws = {name: as_numbers(name, samples[name])[:2000] for name in sites or samples}

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..data.arrays import as_numbers, require_finite
+from ..data.scaling import Standardize, Trend
 from ..inference import AmortizedGuide
-from ..nn.arrays import as_numbers, require_finite
-from ..nn.scaling import Standardize, Trend
+from ..inference.amortized.pairs import Simulator
 from ..seeding import seeded
 from .report import Estimate, Report, bootstrap
 from .two_samples import paired_accuracy
@@ -27,19 +28,19 @@ def check_guide(
         correct: Checks corrected posteriors, which is far slower, instead of the network's.
         seed: Seeds the simulations and the checks.
     """
-    problem = guide.problem
+    joint = guide.joint
     with seeded(seed), torch.no_grad(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "the posterior is unreliable")
-        (draws,) = problem.simulate([(problem.call, num_datasets)])
-        valid = torch.stack([v.reshape(len(v), -1).isfinite().all(1) for v in draws.values()]).all(
-            0
-        )
+        simulator = Simulator(joint.model, joint.space, allows_others=True)
+        ((free, draws),) = simulator([(joint.call, num_datasets)])
+        finite = [v.reshape(len(v), -1).isfinite().all(1) for v in (free, *draws.values())]
+        valid = torch.stack(finite).all(0)
         draws = {name: value[valid] for name, value in draws.items()}
-        truth = problem.decode(problem.call, {name: draws[name] for name in problem.latents})[0]
-        data = guide.datasets.data(problem.call, draws)
+        truth = joint.decode(free[valid])[0]
+        data = guide.datasets.data(joint.call, draws)
         if correct:
             datasets = [
-                {name: draws[name][index] for name in problem.observed}
+                {name: value[index] for name, value in draws.items()}
                 for index in range(len(data.rows))
             ]
             results = guide.posteriors(datasets, num_samples=100)
@@ -48,7 +49,7 @@ def check_guide(
             }
         else:
             vectors = guide.estimator(data).sample((100,)).flatten(0, 1)
-            samples = problem.decode(problem.call, guide.layout.split(vectors)[0])[0]
+            samples = joint.decode(guide.scaling.inverse(vectors)[0])[0]
         names = [
             f"{n}[{i}]" if v[0].numel() > 1 else n
             for n, v in truth.items()

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..nn.arrays import as_numbers, require_finite
+from ..data.arrays import as_numbers, require_finite
 from ..nn.network import Linear
 from ..seeding import seeded
 from ..training.loop import Schedule, train

@@ -8,7 +8,8 @@ import math
 import torch
 from torch import Tensor
 
-from .tensors import PIECE, broadcast_shapes, row_numbers, search, take, under_transform
+from ..internals import under_transform
+from .tensors import PIECE, broadcast_shapes, row_numbers, search, take
 
 
 def mass_by_component(atoms: Tensor, weights: Tensor, value: Tensor, event_dim: int) -> Tensor:

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch import distributions as td
 from torch.distributions import Distribution, biject_to, constraints
 
-from .tensors import broadcast_shapes, row_numbers, take, under_transform
+from ..internals import under_transform
+from .tensors import broadcast_shapes, element_support, row_numbers, take
 
 # Families that are rebuilt from these parameters, so that only the picked component is drawn.
 _PARAMETERS = {
@@ -76,14 +77,10 @@ def draw_chosen(components: Distribution, index: Tensor, differentiable: bool = 
     return draws.take_along_dim(index, axis).squeeze(axis)
 
 
-def _elementwise(support: Any) -> Any:
-    while isinstance(support, constraints.independent):
-        support = support.base_constraint
-    return support
-
-
 def _varying_bounds(support: Any) -> bool:
-    bounds = (getattr(_elementwise(support), name, None) for name in ("lower_bound", "upper_bound"))
+    bounds = (
+        getattr(element_support(support), name, None) for name in ("lower_bound", "upper_bound")
+    )
     return any(isinstance(bound, Tensor) and bound.dim() > 0 for bound in bounds)
 
 
@@ -92,7 +89,7 @@ def joint_support(components: Distribution) -> constraints.Constraint:
     support: Any = components.support
     if not _varying_bounds(support):
         return support
-    base, event_dim = _elementwise(support), len(components.event_shape)
+    base, event_dim = element_support(support), len(components.event_shape)
     shape = components.batch_shape + components.event_shape
     bounds = [
         reduce(torch.as_tensor(getattr(base, name)).expand(shape), -1 - event_dim)
@@ -105,7 +102,7 @@ def joint_support(components: Distribution) -> constraints.Constraint:
 
 def _move_inside(components: Distribution, value: Tensor) -> tuple[Tensor, Tensor]:
     """Replace values outside a component's support; also return which were inside."""
-    support = _elementwise(components.support)
+    support = element_support(components.support)
     inside = support.check(value)
     point = support.lower_bound if support.is_discrete else biject_to(support)(value.new_zeros(()))
     return torch.where(inside, value, point), inside

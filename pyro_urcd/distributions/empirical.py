@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributions import biject_to, constraints, transform_to
 from torch.nn.utils.rnn import pad_sequence
 
+from ..internals import all_true
 from . import atoms as exact
 from .components import mixture_batch_shape
 from .gaussian import GaussianMixture, normal_rule
@@ -210,7 +211,7 @@ class EmpiricalMixture(SoftmaxMixture):
             self.bandwidth is None
             and value.shape[value.dim() - self.event_dim :] == self.event_shape
         ):
-            if not torch._is_all_true(self.support.check(self._like_atoms(value))):
+            if not all_true(self.support.check(self._like_atoms(value))):
                 raise ValueError(
                     "value is not one of the atoms, and bare atoms have no density. To score "
                     "continuous values, smooth them: pass bandwidth= or call .smooth(bandwidth)"

@@ -9,21 +9,14 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
+from ..internals import under_transform
 from . import kernels
 from .components import mixture_batch_shape
 from .implicit import reparameterize
 from .kernels import invert_lower
 from .mixture import SoftmaxMixture
 from .quantiles import gaussian_quantile
-from .tensors import (
-    PIECE,
-    as_floats,
-    broadcast_shapes,
-    compact,
-    needs_gradient,
-    take,
-    under_transform,
-)
+from .tensors import PIECE, as_floats, broadcast_shapes, compact, needs_gradient, take
 
 
 class GaussianMixture(SoftmaxMixture):

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .tensors import broadcast_shapes, under_transform
+from ..internals import under_transform
+from .tensors import broadcast_shapes
 
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 _PLAIN_TYPES = {Tensor, torch.nn.Parameter}

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import constraints
 
 # Elements in the largest temporary array of a computation that runs in pieces.
 PIECE = 2**22
@@ -115,9 +116,11 @@ def weighted_sum(weights: Tensor, values: Tensor, event_dim: int) -> Tensor:
     return total.reshape(total.shape[:-1] + event)
 
 
-def under_transform() -> bool:
-    """Whether `torch.vmap` or a relative is running, so that code cannot branch on values."""
-    return torch._C._are_functorch_transforms_active()
+def element_support(support: Any) -> Any:
+    """The constraint on one element, or on one vector of a simplex."""
+    while isinstance(support, constraints.independent):
+        support = support.base_constraint
+    return support
 
 
 def needs_gradient(*tensors: Tensor) -> bool:

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.distributions import Transform, constraints
 
+from ..internals import under_transform
 from .gaussian import GaussianMixture
 from .intervals import ToInterval, constraint_for, interior
-from .tensors import as_floats, broadcast_shapes, under_transform
+from .tensors import as_floats, broadcast_shapes
 
 
 class TransformedMixture(dist.TransformedDistribution):

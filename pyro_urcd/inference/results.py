@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..simulation.runner import Values
+from ..execution.vmap import Values
+from ..model import BoundModel, ModelStructure
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -19,19 +20,21 @@ class Posterior:
         log_evidence: The estimate of `log p(data)`. These three are None without weights.
         problems: Why the result is not reliable; each was also raised as a warning.
         data: The observed sites' values.
+        structure: What `describe` says of the model, at the arguments of training.
     """
 
     samples: Values
-    corrected: bool
-    pareto_k: float | None
-    ess: float | None
-    log_evidence: float | None
-    problems: tuple[str, ...]
     data: Values
-    source: Any = None  # the model and its arguments
+    structure: ModelStructure
+    model: BoundModel | None
+    problems: tuple[str, ...] = ()
+    corrected: bool = False
+    pareto_k: float | None = None
+    ess: float | None = None
+    log_evidence: float | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "source": None}  # a model may not be picklable
+        return {**vars(self), "model": None}  # a model may not be picklable
 
     @property
     def reliable(self) -> bool:

@@ -1,7 +1,8 @@
 """`save` and `load`: safetensors plus JSON, with a format version and no pickle."""
 
 import os
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,17 +11,23 @@ from ..distributions import Pushforward
 from ..inference import AmortizedGuide, AutoMixture
 from ..nn import ConditionalMixture
 from ..seeding import seeded
-from . import saved_guides, saved_laws
+from . import format_1, saved_guides, saved_laws
+from .saved_laws import Record
 
-_KINDS: dict[str, tuple[type, Any, Any]] = {
-    "law": (ConditionalMixture, saved_laws.describe_law, saved_laws.build_law),
-    "generator": (Pushforward, saved_laws.describe_generators, saved_laws.build_generators),
-    "amortized guide": (
-        AmortizedGuide,
-        saved_guides.describe_amortized,
-        saved_guides.build_amortized,
+
+class _Kind(NamedTuple):
+    type: type
+    record: Callable[[Any], Record]
+    restore: Callable[[Record, dict[str, Any]], Any]
+
+
+_KINDS = {
+    "law": _Kind(ConditionalMixture, saved_laws.law_record, saved_laws.restore_law),
+    "generator": _Kind(Pushforward, saved_laws.generators_record, saved_laws.restore_generators),
+    "amortized guide": _Kind(
+        AmortizedGuide, saved_guides.amortized_record, saved_guides.restore_amortized
     ),
-    "autoguide": (AutoMixture, saved_guides.describe_auto, saved_guides.build_auto),
+    "autoguide": _Kind(AutoMixture, saved_guides.autoguide_record, saved_guides.restore_autoguide),
 }
 _OWN = ("feature_map", "network", "components", "encoder", "encoders", "create_plates")
 
@@ -30,10 +37,10 @@ def save(trained: Any, path: str | os.PathLike[str]) -> None:
 
     A law's file holds training inputs, for `localize`; a guide's holds its example arguments.
     """
-    for name, (kind, describe, _) in _KINDS.items():
-        if isinstance(trained, kind):
+    for name, kind in _KINDS.items():
+        if isinstance(trained, kind.type):
             with seeded(0):
-                return archive.write(path, {"kind": name, **describe(trained)})
+                return archive.write(path, {"kind": name, **kind.record(trained)})
     raise TypeError(f"trained must be a law, a generator or a guide, got {type(trained).__name__}")
 
 
@@ -55,8 +62,9 @@ def load(
     """
     if unknown := sorted(modules.keys() - set(_OWN)):
         raise TypeError(f"load got the unexpected keywords {unknown}")
-    saved = archive.read(path, device)
+    saved, version = archive.read(path, device)
     if not isinstance(saved, dict) or saved.get("kind") not in _KINDS:
         raise ValueError(f"{os.fspath(path)!r} holds no law, generator or guide")
     with seeded(0):
-        return _KINDS[saved["kind"]][2](saved, {**modules, "model": model})
+        saved = format_1.upgrade(saved, model) if version == 1 else saved
+        return _KINDS[saved["kind"]].restore(saved, {**modules, "model": model})

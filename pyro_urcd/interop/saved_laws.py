@@ -9,21 +9,33 @@ from torch import nn
 
 from .. import nn as parts
 from ..archive import restore
+from ..data.inputs import Argument, Signature
+from ..data.supports import Support
 from ..distributions import Pushforward
+from ..model import ModelStructure
+from ..model.call import Call
+from ..model.ensemble import Ensemble
 from ..nn import ConditionalMixture, Family
 from ..nn.generators import RandomFeatureGenerator
-from ..nn.inputs import Argument, Signature
 from ..nn.network import ResidualNetwork
-from ..nn.supports import Support
 from ..simulation import PredictiveLaw
-from ..simulation.call import Call
-from ..simulation.ensemble import Ensemble
-from ..simulation.members import EnsembleLaw
-from ..simulation.report import Report
-from ..simulation.uncertainty import PositiveMeans
+from ..simulation.distillation.members import EnsembleLaw
+from ..simulation.distillation.report import DistillationReport
+from ..simulation.distillation.uncertainty import PositiveMeans
 from ..training.loop import History
 
+Record = dict[str, Any]  # what `archive` writes: tensors, numbers and text, nested
 _MOVING = {kind.__name__: kind for kind in (parts.MovingGaussians, parts.MovingAtoms, parts.Chain)}
+
+
+def call_record(call: Call) -> list[Any]:
+    return [call.values, call.num_positional, list(call.originals) * call.as_given]
+
+
+def restore_call(saved: list[Any]) -> Call:
+    values, num_positional, arrays = saved
+    originals = {name: values[name].cpu().numpy() for name in arrays}
+    return Call(values, num_positional, originals, as_given=bool(arrays))
 
 
 def passed(modules: dict[str, Any], name: str) -> Any:
@@ -35,7 +47,7 @@ def passed(modules: dict[str, Any], name: str) -> Any:
     return copy.deepcopy(modules[name])
 
 
-def describe_generators(law: Pushforward) -> dict[str, Any]:
+def generators_record(law: Pushforward) -> Record:
     own = [isinstance(g, RandomFeatureGenerator) for g in law.generators]
     return {
         "features": [len(g.offset) for g in law.generators] if all(own) else None,
@@ -44,7 +56,7 @@ def describe_generators(law: Pushforward) -> dict[str, Any]:
     }
 
 
-def build_generators(saved: dict[str, Any], modules: dict[str, Any]) -> Pushforward:
+def restore_generators(saved: Record, modules: dict[str, Any]) -> Pushforward:
     latent_dim, batch_shape, event_shape = saved["shapes"]
     if saved["features"] is None:
         generators = passed(modules, "network")
@@ -61,7 +73,7 @@ def build_generators(saved: dict[str, Any], modules: dict[str, Any]) -> Pushforw
     ).expand(batch_shape)
 
 
-def describe_family(family: Any) -> dict[str, Any]:
+def family_record(family: Any) -> Record:
     kind, event_shape = type(family), tuple(family.event_shape)
     if kind in _MOVING.values():
         options = {"diagonal": family.diagonal} if kind is parts.MovingGaussians else {}
@@ -81,13 +93,13 @@ def describe_family(family: Any) -> dict[str, Any]:
     elif kind in (parts.Generators, PositiveMeans):
         details = {"size": family.num_outputs}
     elif kind is parts.FixedComponents and isinstance(family.components, Pushforward):
-        details = {"generators": describe_generators(family.components)}
+        details = {"generators": generators_record(family.components)}
     else:
         return {"kind": "own", "size": family.num_outputs, "event_shape": event_shape}
     return {"kind": kind.__name__, "event_shape": event_shape, **details}
 
 
-def build_family(saved: dict[str, Any], modules: dict[str, Any]) -> Family:
+def restore_family(saved: Record, modules: dict[str, Any]) -> Family:
     match saved["kind"]:
         case kind if kind in _MOVING:
             return _MOVING[kind](
@@ -108,74 +120,73 @@ def build_family(saved: dict[str, Any], modules: dict[str, Any]) -> Family:
         case "PositiveMeans":
             return PositiveMeans(saved["size"])
         case "FixedComponents":
-            return parts.FixedComponents(build_generators(saved["generators"], modules))
+            return parts.FixedComponents(restore_generators(saved["generators"], modules))
     family = passed(modules, "components")
     if (family.num_outputs, family.event_shape) != (saved["size"], saved["event_shape"]):
         raise ValueError("components differs in size or event shape from the saved family")
     return family
 
 
-def describe_law(law: Any) -> dict[str, Any]:
+def law_record(law: Any) -> Record:
     network, is_own = law.network, not isinstance(law.network, ResidualNetwork)
     children = {
-        name: describe_law(child)
+        name: law_record(child)
         for name, child in law.named_children()
         if name in ("mean_law", "parts")
     }
+    distilled = ensemble = None
+    if isinstance(law, PredictiveLaw):
+        structure = law.structure and law.structure.as_record()
+        distilled = {"structure": structure, "extrapolate": law.extrapolate}
+    if isinstance(law, EnsembleLaw):
+        ensemble = {"call": call_record(law.call), "size": len(network.members)}
     return {
         "signature": dataclasses.asdict(law.signature),
-        "family": describe_family(law.components),
+        "family": family_record(law.components),
         "network": None if is_own else network.sizes,
         "has_feature_map": law.feature_map is not None,
         "history": law.history and dataclasses.asdict(law.history),
         "resting": law._resting,
         "outcome_columns": law.outcome_columns,
         "trainable": [name for name, p in law.named_parameters() if p.requires_grad],
-        "report": tuple(law.report) if isinstance(law, PredictiveLaw) else None,
+        "report": tuple(law.report) if hasattr(law, "report") else None,
+        "distilled": distilled,
         "children": children,
         "part_shape": getattr(law, "part_shape", None),
-        "ensemble": [
-            law.call.values,
-            law.call.num_positional,
-            law.call.as_given,
-            len(network.members),
-        ]
-        if isinstance(law, EnsembleLaw)
-        else None,
+        "ensemble": ensemble,
         "state": {n: t for n, t in law.state_dict().items() if n.partition(".")[0] not in children},
     }
 
 
-def build_law(saved: dict[str, Any], modules: dict[str, Any]) -> ConditionalMixture:
+def restore_law(saved: Record, modules: dict[str, Any]) -> ConditionalMixture:
     arguments = [Argument(**argument) for argument in saved["signature"]["arguments"]]
     signature = Signature(**{**saved["signature"], "arguments": arguments})
-    family = build_family(saved["family"], modules)
+    family = restore_family(saved["family"], modules)
     law: Any
     if saved["ensemble"]:
-        values, num_positional, as_given, count = saved["ensemble"]
-        members = passed(modules, "model")
+        members, count = passed(modules, "model"), saved["ensemble"]["size"]
         if not isinstance(members, list | tuple | nn.ModuleList) or len(members) != count:
             raise ValueError(f"model must be the list of the ensemble's {count} members")
-        originals = {a.name: values[a.name].cpu().numpy() for a in arguments} if as_given else {}
-        law = EnsembleLaw(
-            signature,
-            family,
-            Ensemble(list(members)),
-            Call(values, num_positional, originals, as_given),
-        )
+        call = restore_call(saved["ensemble"]["call"])
+        law = EnsembleLaw(signature, family, Ensemble(list(members)), call)
     else:
         options = saved["network"] or {"network": passed(modules, "network")}
         feature_map = passed(modules, "feature_map") if saved["has_feature_map"] else None
-        law = (PredictiveLaw if saved["report"] else ConditionalMixture)(
+        law = (PredictiveLaw if saved["distilled"] else ConditionalMixture)(
             signature, family, feature_map=feature_map, **options
         )
     restore(law, saved["state"])
     for name, child in saved["children"].items():
-        setattr(law, name, build_law(child, modules))
+        setattr(law, name, restore_law(child, modules))
     for name, parameter in law.named_parameters():
         parameter.requires_grad_(name in saved["trainable"])
     law.history, law._resting = saved["history"] and History(**saved["history"]), saved["resting"]
     law.outcome_columns = saved["outcome_columns"]
     if saved["report"]:
-        law.report, law.part_shape = Report(*saved["report"]), saved["part_shape"]
+        law.report, law.part_shape = DistillationReport(*saved["report"]), saved["part_shape"]
+    if distilled := saved["distilled"]:
+        law.structure = distilled["structure"] and ModelStructure.from_record(
+            distilled["structure"]
+        )
+        law.extrapolate = distilled["extrapolate"]
     return law.eval()

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, constraints
 
+from ..data.supports import Support
 from ..distributions.intervals import interior
 from ..distributions.kernels import invert_lower
 from ..distributions.tensors import broadcast_shapes
 from .moving import Moving, MovingGaussians, correlation_factor
 from .network import ResidualNetwork
-from .supports import Support
 
 _CONTEXT, _WIDTH = 32, 64
 _MAX_LINKS = 64  # each coordinate has a network of its own

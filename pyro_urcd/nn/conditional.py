@@ -7,17 +7,16 @@ from typing import Any
 import torch
 from pyro.distributions import ConditionalDistribution
 from torch import Tensor, nn
-from torch.distributions import Distribution
 
-from ..distributions.tensors import under_transform
+from ..data.arrays import as_numbers, narrow_columns, require_finite
+from ..data.inputs import UNSEEN, Argument, Signature
+from ..data.scaling import Standardize, Trend
+from ..internals import under_transform, validated_as_usual
 from . import regions
-from .arrays import as_numbers, narrow_columns, require_finite
 from .families import Family, Labels, label_codes
-from .inputs import UNSEEN, Argument, Signature
 from .localization import MAX_ROWS, Localization, TrainingInputs
 from .moving import MovingGaussians
 from .network import ResidualNetwork
-from .scaling import Standardize, Trend
 
 _ROWS_AT_ONCE = 4096  # keeps a large batch's activations in the cache
 
@@ -94,7 +93,10 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The distribution of the outcome at each input, in the outcome's own units."""
         values = self.signature.bind(args, kwargs)
-        features = self.featurize(values)
+        return validated_as_usual(self.law_at(self.featurize(values), values))
+
+    def law_at(self, features: Tensor, values: Sequence[Any] = ()) -> Any:
+        """The distribution at standardised features `(*batch, k)`, read from these arguments."""
         rows = features.reshape(-1, features.shape[-1])
         outputs = [
             self._outputs(part.expand(self.members, -1, -1)) for part in rows.split(_ROWS_AT_ONCE)
@@ -109,9 +111,7 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
             argument = self.signature.arguments[self.signature.ceiling]
             ceiling = argument.read(values[self.signature.ceiling])[0].squeeze(-1)
             bounds["ceiling"] = ceiling.to(features.device).expand(batch)
-        law = self.components.mixture(*(p.reshape(batch + p.shape[1:]) for p in pooled), **bounds)
-        law._validate_args = Distribution._validate_args
-        return law
+        return self.components.mixture(*(p.reshape(batch + p.shape[1:]) for p in pooled), **bounds)
 
     def condition(self, context: Any) -> Any:
         """Pyro's name for calling the law. A tuple holds several arguments."""

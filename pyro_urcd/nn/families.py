@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from ..data.arrays import as_array, as_numbers, require
 from ..distributions import EmpiricalMixture, Pushforward, SoftmaxMixture
 from ..distributions.empirical import pad_samples
-from .arrays import as_array, as_numbers, require
 
 
 class Family(nn.Module):

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from ..data.scaling import median_and_spread, thin
 from ..distributions import Pushforward, SoftmaxMixture
 from ..transport.clusters import k_means
 from .families import Family
-from .scaling import median_and_spread, thin
 
 
 def fast_tanh(values: Tensor) -> Tensor:

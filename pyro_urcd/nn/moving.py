@@ -9,6 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, Transform, constraints
 
+from ..data.arrays import narrow, require
+from ..data.scaling import median_and_spread, thin
+from ..data.supports import Support
 from ..distributions import (
     EmpiricalMixture,
     GaussianMixture,
@@ -20,10 +23,7 @@ from ..distributions.intervals import ToInterval
 from ..distributions.kernels import invert_lower
 from ..transport.clusters import k_means
 from ..transport.line import sort
-from .arrays import narrow, require
 from .families import Family
-from .scaling import median_and_spread, thin
-from .supports import Support
 
 _MAX_CORRELATED = 256  # beyond it, a covariance for each input and component is too large
 _MAX_MOVING_CORRELATIONS = 12  # beyond it, each component learns one set for all inputs

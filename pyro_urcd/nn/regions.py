@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..data.arrays import as_numbers, require_finite
+from ..distributions.tensors import element_support
 from ..seeding import seeded
 from ..transport.line import sort
-from .arrays import as_numbers, require_finite
 
 _POINTS = 1024
 
@@ -65,7 +66,7 @@ def conformal_interval(law: Any, held_out: Any, y: Any, coverage: float) -> tupl
         (low - margin * unit).to(unit.dtype if unit.is_floating_point() else margin.dtype),
         (high + margin * unit).to(unit.dtype if unit.is_floating_point() else margin.dtype),
     )
-    support = getattr(law.support, "base_constraint", law.support)
+    support = element_support(law.support)
     bounds = [
         torch.as_tensor(getattr(support, end, limit)).to(low)
         for end, limit in (("lower_bound", -math.inf), ("upper_bound", math.inf))

@@ -1,21 +1,26 @@
 """`simulate`: many runs of any model."""
 
-import numbers
+import functools
 import os
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
+from ..data.arrays import as_names, require_count
+from ..execution.isolation import isolated
+from ..execution.runner import Job, resources_for
+from ..execution.vmap import Values
+from ..model import BoundModel, ModelStructure
+from ..model.call import Model
+from ..model.describing import with_roles
+from ..model.ensemble import as_model
+from ..model.forward import refuse_wrong_laws
 from ..seeding import seeded
-from .call import Call
-from .ensemble import as_model
-from .pitfalls import refuse_wrong_laws, warn_of_redrawing
-from .program import Program
-from .runner import Job, Values, claim, resources_for
-from .sites import isolated
+from .predictor import Predictor
+from .sources import call_like, latent_source
 
 NO_RANDOMNESS = (
     "is the same in every run. Is a module with dropout in eval mode, does the model seed "
@@ -30,14 +35,26 @@ class Simulation(Mapping[str, Tensor]):
     Attributes:
         vectorized: Whether the draws ran together, rather than one at a time.
         reason: Why, or why not.
-        replayed: The latents that came from the guide or the posterior samples.
+        replayed: The latents that came from the posterior, with those that it had summed out.
+        num_chains: The number of chains that the draws come from, one after another.
     """
 
     draws: Values
     vectorized: bool
     reason: str
     replayed: tuple[str, ...]
-    source: Any = None  # the model and its arguments
+    num_chains: int
+    model: BoundModel | None
+    roles: Mapping[str, str] = field(default_factory=dict)
+
+    @functools.cached_property
+    def structure(self) -> ModelStructure:
+        """What `describe` says of the model. It is completed on first use, with a few more runs."""
+        assert self.model is not None
+        function, call, known = self.model.function, self.model.call, self.model.example
+        with seeded(0):
+            found = BoundModel.inspect(function, call, self.roles, known=known)
+        return found.with_obstacle(self.model.structure.obstacle).structure
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self.draws:
@@ -53,7 +70,11 @@ class Simulation(Mapping[str, Tensor]):
         return len(self.draws)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "source": None}  # a model may not be picklable
+        return {
+            **vars(self),
+            "structure": self.structure,
+            "model": None,
+        }  # a model may not be picklable
 
     def __repr__(self) -> str:
         shapes = {name: tuple(value.shape) for name, value in self.items()}
@@ -61,26 +82,16 @@ class Simulation(Mapping[str, Tensor]):
         return f"Simulation({shapes}, {path}: {self.reason})"
 
 
-def as_names(names: str | Collection[str] | None) -> list[str]:
-    return [names] if isinstance(names, str) else list(names or ())
-
-
-def require_count(name: str, value: Any) -> int:
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not is_number or not 1 <= value < 2**62 or value % 1:
-        raise ValueError(f"{name} must be a positive integer, got {value!r}")
-    return int(value)
-
-
 def simulate(
-    model: Callable[..., Any] | list[Any],
+    model: Model | list[Any],
     *args: Any,
     num_samples: int | None = None,
-    guide: Callable[..., Any] | None = None,
-    posterior_samples: Mapping[str, Any] | None = None,
+    guide: Model | None = None,
+    posterior_samples: Any = None,
     sites: Collection[str] | None = None,
     resample: Collection[str] = (),
     keep: Collection[str] = (),
+    roles: Mapping[str, str] | None = None,
     model_kwargs: Mapping[str, Any] | None = None,
     num_members: int | None = None,
     vectorize: bool = True,
@@ -97,13 +108,13 @@ def simulate(
         *args: The model's arguments.
         num_samples: The number of runs; by default that of `posterior_samples`, or 1000.
         guide: A trained guide that supplies latents. The others follow their prior.
-        posterior_samples: Draws that supply latents, such as `MCMC.get_samples()`, or an
-            amortized `Posterior`.
+        posterior_samples: Draws that supply latents: a dict, perhaps grouped by chain, an `MCMC`
+            that has run, or an amortized `Posterior`.
         sites: The sites to return; all by default.
-        resample: Latents to redraw from their conditional prior, as for a new group.
-        keep: Latents with one value for each training row, to be replayed because these rows
-            are, or begin with, the training rows; and observed sites that keep their data, as
-            the history of a forecast does.
+        resample: Latents to redraw from their conditional prior, as for new rows or groups.
+        keep: Latents of rows to replay, because these rows are, or begin with, the training rows;
+            and observed sites that keep their data, as the history of a forecast does.
+        roles: Overrides of what `describe` shows.
         model_kwargs: The model's keyword arguments.
         num_members: Makes `model` a factory, to be called this many times for an ensemble.
         vectorize: False runs one draw at a time.
@@ -113,38 +124,52 @@ def simulate(
         seed: Makes the draws repeatable, and leaves the global random state alone.
     """
     resources, seed = resources_for(n_jobs, folder, seed)
+    roles, wanted = with_roles(roles), as_names(sites)
     with seeded(seed):
         model = as_model(model, bool(args), num_members)
-        call = Call.bind(model, args, model_kwargs)
-        with isolated(call, model, guide):
-            program = Program(
-                model, call, guide, posterior_samples, as_names(resample), as_names(keep)
+        call = call_like(posterior_samples, model, args, model_kwargs)
+        with isolated(model, guide):
+            source = latent_source(model, call, guide, posterior_samples)
+            known = source.example
+            bound = BoundModel.inspect(
+                model, call, roles, known=known, thorough=False, rows=bool(known)
             )
-            refuse_wrong_laws(program)
-            size = require_count(
-                "num_samples",
-                (program.posterior.size or 1000) if num_samples is None else num_samples,
-            )
-            wanted = as_names(sites)
-            if unknown := [name for name in wanted if name not in program.sites]:
-                raise ValueError(f"sites names {unknown}, but the model has {list(program.sites)}")
-            if not program.sites:
+            structure = bound.structure
+            if unknown := [name for name in wanted if name not in structure.sites]:
+                raise ValueError(
+                    f"sites names {unknown}, but the model has {list(structure.sites)}"
+                )
+            if not structure.sites:
                 raise ValueError("model has no sample site, and returns no array")
+            predictor = Predictor(bound, source, as_names(resample), as_names(keep))
+            refuse_wrong_laws(structure, predictor.covered, predictor.fixed)
+            size = (source.size or 1000) if num_samples is None else num_samples
+            size = require_count("num_samples", size)
+            # Where a reparameterised site is replayed, its auxiliary sites are drawn in vain.
+            unused = predictor.covered - {*predictor.replayed, *predictor.inferred}
 
             def run(stored: Values) -> Values:
-                values = program.draw(stored).values
-                return {name: value for name, value in values.items() if name in (wanted or values)}
+                values = predictor.draw(stored, recorded=wanted or None).values
+                return {
+                    n: v for n, v in values.items() if n in (wanted or values) and n not in unused
+                }
 
-            runner = program.runner(run, vectorize)
-            claim(resources, runner, "simulate", program.call, seed, size)
-            stored = program.posterior.schedule(size, program.replayed)
-            (draws,) = runner.map([Job(run, program.call, (seed,), size, stored)], resources)
-    warn_of_redrawing(program, as_names(resample) + as_names(keep))
-    if (
-        size > 1
-        and all(s.kind == "deterministic" for s in program.sites.values())
-        and all((v == v[0]).all() for v in draws.values())
-    ):
+            runner = predictor.runner(run, vectorize)
+            runner.claim(
+                resources.folder, bound.call.values, function="simulate", seed=seed, size=size
+            )
+            job = Job(run, size, source.schedule(size, predictor.stored_names), (seed,))
+            (draws,) = runner.map([job], resources)
+    predictor.warn_of_redrawing()
+    is_plain = all(site.role == "deterministic" for site in structure.sites.values())
+    if size > 1 and is_plain and all((value == value[0]).all() for value in draws.values()):
         warnings.warn(f"the model's output {NO_RANDOMNESS}", stacklevel=2)
-    replayed = tuple(name for name in program.sites if name in program.replayed)
-    return Simulation(draws, runner.vectorized, runner.reason, replayed, (model, program.call))
+    return Simulation(
+        draws,
+        runner.vectorized,
+        runner.obstacle or "the model runs under torch.vmap",
+        tuple(name for name in structure.sites if name in predictor.covered - unused),
+        source.num_chains if size == source.size else 1,
+        bound.with_obstacle(runner.obstacle),
+        roles,
+    )

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..data.arrays import as_numbers, narrow, require_finite
+from ..data.scaling import median_and_spread, thin
 from ..distributions import Pushforward
-from ..nn.arrays import as_numbers, narrow, require_finite
 from ..nn.generators import RandomFeatureGenerator, fast_tanh
-from ..nn.scaling import median_and_spread, thin
 from ..seeding import seeded
 from .loop import Schedule, train
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import constraints
 
+from ..data.inputs import Argument, Signature
 from ..nn import ConditionalMixture, Family, Labels
 from ..nn.conditional import read_rows
-from ..nn.inputs import Argument, Signature
 from ..seeding import draw_seed, seeded
 from .law_training import build_law, default_plan, train_law
 from .objectives import Objective

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..data.arrays import as_numbers, require, require_finite
+from ..data.inputs import Signature
+from ..data.scaling import thin
 from ..distributions import GaussianMixture
 from ..nn import ConditionalMixture, Family, FixedAtoms, MovingAtoms, MovingGaussians
-from ..nn.arrays import as_numbers, require, require_finite
-from ..nn.inputs import Signature
-from ..nn.scaling import thin
 from ..seeding import seeded
 from . import objectives
 from .loop import History, train

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from .. import internals
 from .optimizer import Soap
 
 Batch = TypeVar("Batch")
@@ -117,7 +118,7 @@ def train(
                 gradients = torch.autograd.grad(value, parameters, materialize_grads=True)
             optimizer.step(gradients, schedule.learning_rate * min(step / 20, 1) * max(1 - done, 0))
             with torch.no_grad():
-                torch._foreach_lerp_(average, parameters, max(8 / (step + 7), 0.005))
+                internals.foreach_lerp_(average, parameters, max(8 / (step + 7), 0.005))
             recent.append(value.detach())
             last = step >= schedule.steps or done >= 1
             if last or step % schedule.check_every == 0:

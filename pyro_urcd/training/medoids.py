@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..data.arrays import narrow
+from ..data.inputs import Argument, Signature
+from ..data.scaling import Standardize
 from ..distributions import EmpiricalMixture
 from ..nn import ConditionalMixture, FixedAtoms
-from ..nn.arrays import narrow
-from ..nn.inputs import Argument, Signature
-from ..nn.scaling import Standardize
 from ..seeding import seeded
 from ..transport.clusters import k_medoids
 from ..transport.distance import between

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .. import internals
+
 _MOMENTUM, _MEMORY = 0.9, 0.99
 _MAX_SIDE = 600  # a longer side of a matrix is left in its own basis
 
@@ -68,12 +70,12 @@ class Soap:
 
     def _clip(self, gradients: list[Tensor]) -> list[Tensor]:
         """Scale so that the usual norm is one, whatever the loss's units, and none exceeds 3."""
-        norm = torch.stack(torch._foreach_norm(gradients)).norm().nan_to_num(0, 0)
+        norm = torch.stack(internals.foreach_norm(gradients)).norm().nan_to_num(0, 0)
         self.usual_norm = torch.where(self.usual_norm > 0, self.usual_norm, norm)
         clipped = norm.minimum(3 * self.usual_norm)
         self.usual_norm = self.usual_norm.lerp(clipped, 0.05)
         factor = (clipped / norm / self.usual_norm).nan_to_num(0, 0)
-        return [g.nan_to_num_(0, 0, 0) for g in torch._foreach_mul(gradients, factor)]
+        return [g.nan_to_num_(0, 0, 0) for g in internals.foreach_mul(gradients, factor)]
 
     @torch.no_grad()
     def step(self, gradients: Sequence[Tensor], learning_rate: float) -> None:
@@ -90,12 +92,12 @@ class Soap:
             if refresh:
                 rotation.refresh(mean, square)
         rotated = [r.into(g) for r, g in zip(self.rotations, gradients, strict=True)]
-        torch._foreach_lerp_(self.means, rotated, 1 - _MOMENTUM)
-        torch._foreach_lerp_(self.squares, torch._foreach_mul(rotated, rotated), 1 - _MEMORY)
+        internals.foreach_lerp_(self.means, rotated, 1 - _MOMENTUM)
+        internals.foreach_lerp_(self.squares, internals.foreach_mul(rotated, rotated), 1 - _MEMORY)
         updates = [
             rotation.back((square + 1e-16).rsqrt_().mul_(mean))
             for rotation, mean, square in zip(self.rotations, self.means, self.squares, strict=True)
         ]
         unbias = (1 - _MEMORY**self.steps) ** 0.5 / (1 - _MOMENTUM**self.steps)
-        torch._foreach_mul_(self.parameters, [1 - learning_rate * d for d in self.decays])
-        torch._foreach_add_(self.parameters, updates, alpha=-learning_rate * unbias)
+        internals.foreach_mul_(self.parameters, [1 - learning_rate * d for d in self.decays])
+        internals.foreach_add_(self.parameters, updates, alpha=-learning_rate * unbias)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
+from ..data.arrays import as_array, as_numbers, is_missing, is_text, require, require_finite
+from ..data.supports import Support
 from ..nn import Family, Labels, MovingGaussians
-from ..nn.arrays import as_array, as_numbers, is_missing, is_text, require, require_finite
 from ..nn.families import label_codes, label_values
-from ..nn.supports import Support
 
 _MAX_LABELS = 1000  # a longer range of integers is treated as counts
 

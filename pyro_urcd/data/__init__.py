@@ -1,0 +1,1 @@
+"""Users' data: arrays, frames, categories, scaling and supports."""

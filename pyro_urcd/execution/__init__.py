@@ -1,0 +1,1 @@
+"""Running a function many times: vmap, workers and folders of chunks."""

@@ -1,0 +1,104 @@
+"""A folder of finished chunks, from which a killed run resumes."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from .. import archive
+from ..training.pieces import Pieces
+from .reachable import digest
+from .vmap import Values
+from .workers import Chunk
+
+_MANIFEST = "manifest.safetensors"
+
+
+class Folder:
+    """Keeps the chunks of one run: of one function, model, set of arguments and seed."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self.manifest: dict[str, Any] = {}
+        if (self.path / _MANIFEST).exists():
+            self.manifest, version = archive.read(self.path / _MANIFEST)
+            self.is_resumable = version > 1  # before that, constants were not recorded
+
+    def _refuse(self, what: str) -> NoReturn:
+        raise ValueError(
+            f"folder {str(self.path)!r} holds a run with another {what}; use an empty folder"
+        )
+
+    def claim(self, facts: Mapping[str, str | int], constants: Mapping[str, str]) -> None:
+        """Start a run, or check that this is the run that was started.
+
+        Args:
+            facts: What must be the same.
+            constants: Digests of all that the code reads and leaves unchanged, by path.
+        """
+        if not self.manifest:
+            self.path.mkdir(parents=True, exist_ok=True)
+            if any(self.path.glob("chunk_*")):
+                self._refuse("manifest")
+            self.manifest = {**facts, "constants": dict(constants)}
+            return archive.write(self.path / _MANIFEST, self.manifest)
+        if not self.is_resumable:
+            self._refuse("version of pyro_urcd, which only read_folder can use")
+        for name, fact in facts.items():
+            if self.manifest.get(name) != fact:
+                self._refuse(name)
+        for path, known in self.manifest["constants"].items():
+            if constants.get(path, known) != known:
+                self._refuse(f"model, in which {path} differs")
+
+    def _file(self, chunk: Chunk) -> Path:
+        return self.path / f"chunk_{'_'.join(map(str, chunk.key[1:]))}.safetensors"
+
+    def read(self, chunk: Chunk, arguments: object, device: torch.device) -> Values | None:
+        if not self._file(chunk).exists():
+            return None
+        saved = archive.read(self._file(chunk), device)[0]
+        if saved["identity"] != _identity(chunk, arguments):
+            self._refuse("set of arguments")
+        return saved["draws"]
+
+    def write(self, chunk: Chunk, arguments: object, draws: Values) -> None:
+        archive.write(self._file(chunk), {"identity": _identity(chunk, arguments), "draws": draws})
+
+
+def _identity(chunk: Chunk, arguments: object) -> str:
+    return digest(chunk.key, chunk.size, sorted(chunk.inputs.items()), arguments)
+
+
+def read_folder(
+    folder: str | os.PathLike[str], x: str | Sequence[str], y: str | Sequence[str]
+) -> Pieces:
+    """The draws that `simulate` kept in a folder, for `fit` to train on a few chunks at a time.
+
+    Args:
+        folder: The folder. The run may be unfinished.
+        x: The site that is the input; several are flattened and joined.
+        y: The site that is the outcome, or several.
+    """
+    kept = Folder(folder)
+    files = sorted(kept.path.glob("chunk_*.safetensors"))
+    if not files or kept.manifest.get("function") != "simulate":
+        raise ValueError(f"folder {os.fspath(folder)!r} holds no draws from simulate")
+
+    def read(index: int) -> tuple[Tensor, Tensor]:
+        draws = archive.read(files[index])[0]["draws"]
+        return _joined(draws, x), _joined(draws, y)
+
+    return Pieces(len(files), read)
+
+
+def _joined(draws: Values, names: str | Sequence[str]) -> Tensor:
+    names = [names] if isinstance(names, str) else names
+    if unknown := [name for name in names if name not in draws]:
+        raise ValueError(f"the folder has the sites {list(draws)}, not {unknown}")
+    if len(names) == 1 and draws[names[0]].dim() <= 2:
+        return draws[names[0]]
+    return torch.cat([draws[name].reshape(len(draws[name]), -1) for name in names], 1)

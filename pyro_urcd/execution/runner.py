@@ -1,0 +1,285 @@
+"""The one bulk runner: many calls of a function, in chunks, by the fastest path that is right."""
+
+import functools
+import os
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import numpy as np
+import pyro
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ..internals import view_base
+from ..seeding import draw_seed, seeded
+from .folder import Folder
+from .isolation import is_numerical
+from .reachable import digest, fingerprints, own_generators
+from .vmap import Run, Values, run_batched
+from .workers import Chunk, have_own_processes, keyed, run_each, spread
+
+_CHUNK_ELEMENTS = 2**21  # in a vectorised chunk's largest tensor
+_SEQUENTIAL_CHUNK = 16
+_MAX_TRIES = 10
+Result = TypeVar("Result")
+
+
+class Job(NamedTuple):
+    """`size` calls of `run`.
+
+    Attributes:
+        inputs: Gives the stacked inputs of a range of calls.
+        key: Chunk k is seeded by `(*key, k)`. Without a key, the caller's generators go on.
+        arguments: The model's arguments, by which a folder knows the job.
+    """
+
+    run: Run
+    size: int
+    inputs: Callable[[slice], Values] = lambda _: {}
+    key: tuple[int, ...] = ()
+    arguments: object = None
+
+
+class Resources(NamedTuple):
+    """How many joblib workers share the one-at-a-time path, and where chunks are kept."""
+
+    n_jobs: int = 1
+    folder: Folder | None = None
+
+
+def resources_for(
+    n_jobs: int, path: str | os.PathLike[str] | None, seed: int | None
+) -> tuple[Resources, int]:
+    """The resources, and the seed: the one given, that of a run to resume, or a new one."""
+    if not isinstance(n_jobs, int) or n_jobs == 0:
+        raise ValueError(f"n_jobs must be a positive integer, or -1 for all cores, got {n_jobs!r}")
+    folder = None if path is None else Folder(path)
+    if seed is None:
+        seed = folder.manifest["seed"] if folder and folder.manifest else draw_seed()
+    return Resources(n_jobs, folder), seed
+
+
+def first_success(attempt: Callable[[], Result]) -> Result:
+    """A model may fail numerically on part of its prior, so one needed run gets several tries."""
+    for _ in range(_MAX_TRIES - 1):
+        try:
+            return attempt()
+        except Exception as error:
+            if not is_numerical(error):
+                raise
+    return attempt()
+
+
+class _Largest(TorchFunctionMode):
+    """Finds the size of the largest tensor that a run allocates."""
+
+    size = 1
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        is_new = isinstance(result, Tensor) and not (args and result is args[0])
+        if is_new and view_base(result) is None:
+            self.size = max(self.size, result.numel())
+        return result
+
+
+class _NotVectorizable(Exception):
+    pass
+
+
+class Runner:
+    """Chooses between `torch.vmap` and one call at a time, for functions like `run`.
+
+    Args:
+        run: Maps named input tensors to named output tensors.
+        example: Inputs on which it succeeds, at least with some seed.
+        code: The user's objects behind `run`, which are searched for random generators.
+        failures: What a numerical error does: "raise", or give "nan" for that call's outputs.
+            Any other error is a bug, and is always raised.
+        vectorize: False forces one call at a time.
+
+    Attributes:
+        obstacle: Why vmap is not used, or None.
+        chunk_size: How many calls go together.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        example: Values,
+        code: Sequence[object],
+        failures: Literal["raise", "nan"],
+        vectorize: bool = True,
+    ) -> None:
+        self.code, self.failures = code, failures
+        self.generators = own_generators(*code)
+        self._trial = functools.partial(first_success, functools.partial(run, example))
+        self._writable = False
+        self.obstacle: str | None = "vectorize=False was passed"
+        with seeded(0), keyed([0], self.generators):
+            before = _outside_state()
+            with _Largest() as largest:
+                self._first = self._trial()
+            if self.generators or _outside_state() != before:
+                self.obstacle = "it has NumPy's, Python's or its own randomness"
+            elif vectorize:
+                self.obstacle = self._try_vmap(run, example)
+        outputs = sum(value.numel() for value in self._first.values())
+        fitting = max(_CHUNK_ELEMENTS // max(largest.size, outputs // 4), 1)
+        self.chunk_size = fitting if self.vectorized else _SEQUENTIAL_CHUNK
+
+    @property
+    def vectorized(self) -> bool:
+        return self.obstacle is None
+
+    def _try_vmap(self, run: Run, example: Values) -> str | None:
+        pair = {name: value.expand(2, *value.shape).clone() for name, value in example.items()}
+        for self._writable in (False, True):
+            try:
+                first_success(lambda: run_batched(run, pair, 2, self._writable))
+                break
+            except Exception as error:
+                if self._writable:
+                    return f"it cannot run under torch.vmap: {_first_line(error)}"
+        if not self._repeats():
+            return "one seed gave two results, so it has state or randomness outside torch"
+        return None
+
+    def _repeats(self) -> bool:
+        with keyed([0], self.generators):
+            again = self._trial()
+        return again.keys() == self._first.keys() and all(
+            _equal(value, self._first[name]) for name, value in again.items()
+        )
+
+    def claim(self, folder: Folder | None, arguments: object, **facts: str | int) -> None:
+        """Tie a folder to this run, which these facts and the model's arguments describe.
+
+        A model is known by a seeded trial, and by all that it reads. What that trial changes,
+        such as a counter or a cache, is state and no constant.
+        """
+        if folder is None:
+            return
+        before = fingerprints(*self.code)
+        with seeded(0), pyro.poutine.trace(param_only=True) as tracer:
+            trial = self._first if self._repeats() else None
+        after = fingerprints(*self.code)
+        changed = tuple(f"{path}." for path in before if before[path] != after.get(path))
+        constants = {p: own for p, own in before.items() if not f"{p}.".startswith(changed)}
+        constants |= {name: digest(site["value"]) for name, site in tracer.trace.nodes.items()}
+        facts["set of arguments"] = digest(arguments)
+        facts["model"] = digest(trial, self.chunk_size)
+        folder.claim(facts, constants)
+
+    def __call__(self, run: Run, inputs: Values, size: int | None = None) -> Values:
+        """Stack a call on each row of `inputs`, or `size` calls, with gradients."""
+        size = len(next(iter(inputs.values()))) if size is None else size
+        job = Job(run, size, lambda part: {name: value[part] for name, value in inputs.items()})
+        return self.map([job])[0]
+
+    def map(self, jobs: Sequence[Job], resources: Resources = Resources()) -> list[Values]:
+        """Each job's stacked calls. An output that some lack, or shape otherwise, is dropped."""
+        spans = [
+            (number, slice(start, min(start + self.chunk_size, job.size)))
+            for number, job in enumerate(jobs)
+            for start in range(0, job.size, self.chunk_size)
+        ]
+        results: list[Values | None] = [None] * len(jobs)
+        try:
+            # With keys, the caller's generators end alike wherever the chunks ran.
+            with seeded(0 if jobs[0].key else None):
+                for index, draws in self._finished([(jobs[n], p) for n, p in spans], resources):
+                    number, part = spans[index]
+                    results[number] = _insert(results[number], draws, part, jobs[number].size)
+        except _NotVectorizable as error:
+            if resources.folder is not None:
+                raise ValueError(f"{error}; pass vectorize=False and an empty folder") from None
+            # Redrawing only that chunk would favour the draws that vmap can run.
+            self.obstacle, self.chunk_size = str(error), _SEQUENTIAL_CHUNK
+            return self.map(jobs, resources)
+        return [result or {} for result in results]
+
+    def _finished(
+        self, spans: Sequence[tuple[Job, slice]], resources: Resources
+    ) -> Iterator[tuple[int, Values]]:
+        """Every chunk's draws: from the folder, from here, or from the workers."""
+        n_jobs, folder = resources
+        is_local = self.vectorized or not have_own_processes(n_jobs)
+        device = next((value.device for value in self._first.values()), torch.device("cpu"))
+        waiting = {}
+        for index, (job, part) in enumerate(spans):
+            key = (*job.key, part.start // self.chunk_size) if job.key else ()
+            chunk = Chunk(job.run, key, part.stop - part.start, job.inputs(part))
+            if folder and (draws := folder.read(chunk, job.arguments, device)) is not None:
+                yield index, draws
+            elif is_local:
+                draws = self._run(chunk)
+                if folder:
+                    folder.write(chunk, job.arguments, draws)
+                yield index, draws
+            else:
+                waiting[index] = chunk._replace(run=self._with_policy(job.run))
+        for index, draws in spread(waiting, self.code, n_jobs) if waiting else ():
+            if folder:
+                folder.write(waiting[index], spans[index][0].arguments, draws)
+            yield index, draws
+
+    def _run(self, chunk: Chunk) -> Values:
+        if chunk.key:
+            with keyed(chunk.key, self.generators):
+                return self._run(chunk._replace(key=()))
+        # Torch's float32 samplers give an invalid value about once in ten million draws.
+        tries = 2 if chunk.size >= 10_000 and self.failures == "raise" else 1
+        for left in reversed(range(tries if self.vectorized else 0)):
+            try:
+                return run_batched(chunk.run, chunk.inputs, chunk.size, self._writable)
+            except Exception as error:
+                if not left and (self.failures == "raise" or not is_numerical(error)):
+                    reason = f"some draws failed under torch.vmap: {_first_line(error)}"
+                    raise _NotVectorizable(reason) from error
+        return run_each(self._with_policy(chunk.run), chunk.inputs, chunk.size)
+
+    def _with_policy(self, run: Run) -> Run:
+        return run if self.failures == "raise" else functools.partial(_or_nan, run, self._first)
+
+
+def _or_nan(run: Run, like: Values, inputs: Values) -> Values:
+    try:
+        return run(inputs)
+    except Exception as error:
+        if not is_numerical(error):
+            raise
+    return {
+        n: torch.full_like(v, torch.nan if v.is_floating_point() else 0) for n, v in like.items()
+    }
+
+
+def _outside_state() -> tuple[object, ...]:
+    """Changes whenever NumPy's or Python's global generator is used."""
+    state: Any = np.random.get_state(legacy=False)
+    twister = state["state"]
+    return state["has_gauss"], twister["key"].tobytes(), twister["pos"], random.getstate()
+
+
+def _insert(whole: Values | None, draws: Values, part: slice, size: int) -> Values:
+    """Copy a chunk into its job's result, which is allocated once."""
+    if whole is None:
+        if part.stop - part.start == size:
+            return {name: value.contiguous() for name, value in draws.items()}
+        whole = {name: value.new_empty(size, *value.shape[1:]) for name, value in draws.items()}
+    result = {}
+    for name, value in whole.items():
+        if name in draws and draws[name].shape[1:] == value.shape[1:]:
+            result[name] = value.to(torch.promote_types(value.dtype, draws[name].dtype))
+            result[name][part] = draws[name]
+    return result
+
+
+def _equal(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and (torch.equal(a, b) or bool(((a == b) | (a != a)).all()))
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].split(". ")[0].removeprefix("vmap: ")[:200]

@@ -1,0 +1,280 @@
+"""A trained amortized guide: posteriors for new data, and an ordinary Pyro guide."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro.distributions.score_parts import ScoreParts
+from torch import Tensor, nn
+
+from ...data.arrays import require_count
+from ...execution.vmap import Values
+from ...model import LogJoint, ModelStructure
+from ...model.handler import RETURN
+from ...sampling.importance import MAX_PARETO_K, importance_sample
+from ...sampling.particles import pareto_smooth, resample
+from ...seeding import seeded
+from ...training.loop import History
+from ...transport.clusters import nearest
+from ..deltas import declare
+from ..results import Posterior
+from .datasets import DataLayout
+from .encoders import Data
+from .estimator import Estimator
+from .queries import Query, read_query
+from .scaling import LatentScaling
+
+
+def can_weigh(joint: LogJoint) -> bool:
+    """Whether importance weights exist: the model has a density, and every latent is proposed."""
+    structure = joint.model.structure
+    return structure.has_density and list(joint.space.sites) == structure.names("latent")
+
+
+class AmortizedGuide(nn.Module):
+    """What `amortize` returns. Called like the model, it is a guide for any Pyro inference.
+
+    Attributes:
+        history: The training losses.
+        failure_rate: The share of simulations that gave NaN or inf, and were left out.
+        family: The family that was trained: "joint" or "chain".
+    """
+
+    history: History
+
+    def __init__(
+        self, joint: LogJoint, scaling: LatentScaling, datasets: DataLayout, estimator: Estimator
+    ) -> None:
+        super().__init__()
+        self.joint, self.scaling = joint, scaling
+        self.datasets, self.estimator = datasets, estimator
+        self.failure_rate, self.family = 0.0, "joint"
+        self.known: Tensor = nn.Buffer(torch.zeros(0, 0))
+        self.radius: Tensor = nn.Buffer(torch.zeros(()))
+
+    @property
+    def structure(self) -> ModelStructure:
+        """What `describe` says of the model, at the example arguments."""
+        return self.joint.model.structure
+
+    @torch.no_grad()
+    def remember(self, simulated: Data) -> None:
+        """Set up a nearest-neighbour test for unusual data.
+
+        Half of the simulations are kept. The other half show how far usual data lie from them.
+        """
+        self.known, probes = self.estimator.statistics(simulated).chunk(2)
+        self.radius = 1.5 * nearest(probes, self.known)[0].quantile(0.999)
+
+    def _read(self, args: Sequence[Any], kwargs: Any, data: Mapping[str, Any] | None) -> Query:
+        return read_query(self.joint.model, self.datasets, args, kwargs, data)
+
+    def _data(self, queries: Sequence[Query]) -> Data:
+        parts = [
+            self.datasets.data(q.call, {n: v[None] for n, v in q.data.items()}) for q in queries
+        ]
+        return Data(*map(torch.cat, zip(*parts, strict=True)))
+
+    def posterior(
+        self,
+        *args: Any,
+        data: Mapping[str, Any] | None = None,
+        model_kwargs: Mapping[str, Any] | None = None,
+        num_samples: int = 10_000,
+        correct: bool = True,
+        max_time: float = 8.0,
+        seed: int | None = None,
+    ) -> Posterior:
+        """The posterior for one data set.
+
+        Args:
+            *args: The model's arguments, with the new data.
+            data: Observed sites' values by name, in place of those in the arguments.
+            model_kwargs: The model's keyword arguments; by default those of training.
+            num_samples: The number of draws, and the effective size that correction aims for.
+            correct: False gives the network's own draws, even if the model has a density.
+            max_time: The seconds after which correction starts no further round.
+            seed: Makes the draws repeatable, unless `max_time` is reached.
+        """
+        with seeded(seed):
+            query = self._read(args, model_kwargs, data)
+            return self._answer([query], num_samples, correct, max_time)[0]
+
+    def posteriors(
+        self,
+        datasets: Sequence[Sequence[Any] | Mapping[str, Any]],
+        *,
+        num_samples: int = 1000,
+        correct: bool = True,
+        max_time: float = 8.0,
+        seed: int | None = None,
+    ) -> list[Posterior]:
+        """`posterior` for many data sets, each a tuple of arguments or a dict like `data`.
+
+        The network answers them in one batch. Each is then corrected by itself.
+        """
+        if not all(isinstance(item, Mapping | tuple) for item in datasets):
+            raise TypeError("datasets must hold tuples of arguments, or dicts of observed sites")
+        with seeded(seed):
+            queries = [
+                self._read((), None, item)
+                if isinstance(item, Mapping)
+                else self._read(item, None, None)
+                for item in datasets
+            ]
+            return self._answer(queries, num_samples, correct, max_time) if queries else []
+
+    @torch.no_grad()
+    def _answer(
+        self, queries: Sequence[Query], size: int, weigh: bool, max_time: float
+    ) -> list[Posterior]:
+        size, data = require_count("num_samples", size), self._data(queries)
+        weigh = weigh and can_weigh(self.joint)
+        if not weigh:
+            self._refuse_large_sets(queries)
+        unusual = (nearest(self.estimator.statistics(data), self.known)[0] > self.radius).tolist()
+        step, results = 1 if weigh else max(2**17 // size, 1), []
+        for start in range(0, len(queries), step):
+            network = self.estimator(data.take(slice(start, start + step)))
+            draws = [None] if weigh else network.sample((size,)).unbind(1)
+            for index, vectors in enumerate(draws, start):
+                problems = ["the data are unlike any that the model simulated"] * unusual[index]
+                if vectors is None:
+                    results.append(
+                        self._corrected(network, queries[index], size, max_time, problems)
+                    )
+                else:
+                    results.append(self._result(queries[index], vectors, problems))
+        for problem in dict.fromkeys(problem for result in results for problem in result.problems):
+            warnings.warn(f"the posterior is unreliable: {problem}", stacklevel=4)
+        return results
+
+    def _refuse_large_sets(self, queries: Sequence[Query]) -> None:
+        if self.datasets.kind != "set":
+            return
+        largest = max(len(value) for query in queries for value in query.data.values())
+        if largest > self.datasets.max_rows:
+            raise ValueError(
+                f"the data have {largest} rows, but the network knows sets of up to "
+                f"{self.datasets.max_rows}; only correction can answer for more"
+            )
+
+    def _corrected(
+        self, network: Any, query: Query, size: int, max_time: float, problems: list[str]
+    ) -> Posterior:
+        joint = self.joint.at(*query)
+
+        def log_density(vectors: Tensor) -> Tensor:
+            free, log_jacobian = self.scaling.inverse(vectors)
+            return joint(free) + log_jacobian
+
+        smooth = not self._has_integers and self.structure.vectorized
+        pool, proposal = importance_sample(network, log_density, max(size, 1000), max_time, smooth)
+        (weights, pareto_k), ess = pareto_smooth(pool.log_weights), pool.ess
+        usable = ess >= max(200, size / 20)
+        if proposal.misses_modes:
+            problems.append("the posterior has more modes than adaptation could follow")
+        if not usable:
+            problems.append(
+                f"importance weights have an effective size of {ess:.0f}, so the draws are "
+                "uncorrected"
+            )
+            vectors = proposal.guess.sample((size,)).reshape(size, -1)
+        else:
+            vectors = pool.points[resample(weights, size)]
+            if pareto_k > MAX_PARETO_K:
+                problems.append(
+                    f"Pareto k is {pareto_k:.2f}, so the weights may miss part of the posterior"
+                )
+        result = self._result(query, vectors, problems)
+        return replace(
+            result, corrected=usable, pareto_k=pareto_k, ess=ess, log_evidence=pool.log_evidence
+        )
+
+    def _result(self, query: Query, vectors: Tensor, problems: list[str]) -> Posterior:
+        joint = self.joint.at(*query)
+        latents = joint.decode(self.scaling.inverse(vectors)[0])[0]
+        samples = latents | joint.derive(latents, self._derivable(query))
+        model = replace(joint.model, call=query.call)
+        return Posterior(samples, query.data, self.structure, model, tuple(problems))
+
+    def _derivable(self, query: Query) -> list[str]:
+        """The deterministic sites that follow from the latents and the data."""
+        structure, trained = self.structure, self.joint.call.values
+        if not can_weigh(self.joint):  # other sites may hold a simulator's noise
+            others = set(structure.names("latent")) - self.joint.space.sites.keys()
+            return [n for n in structure.reparameterized() if not structure.ancestors([n]) & others]
+        # An argument that still holds the training example would give the wrong values.
+        stale = {
+            n for n in structure.argument_names("observed") if query.call.values[n] is trained[n]
+        }
+        names = [name for name in structure.names("deterministic") if not name.startswith(RETURN)]
+        return [name for name in names if not stale & set(structure.sites[name].arguments)]
+
+    @property
+    def _has_integers(self) -> bool:
+        return any(
+            self.joint.model.laws[name].support.is_discrete for name in self.joint.space.sites
+        )
+
+    def forward(self, *args: Any, **kwargs: Any) -> Values:
+        """Draw the latents from the network, as a Pyro guide."""
+        query = self._read(args, kwargs, None)
+        self._refuse_large_sets([query])
+        if pyro.poutine.runtime.am_i_wrapped():
+            pyro.module(f"AmortizedGuide{id(self)}", self.estimator)
+        law = _Vector(self.estimator(self._data([query])), (), not self._has_integers)
+        vectors = pyro.sample("_amortized_latent", law, infer={"is_auxiliary": True})
+        batch = vectors.shape[:-1]
+        free, log_jacobian = self.scaling.inverse(vectors.reshape(-1, vectors.shape[-1]))
+        latents, more = self.joint.at(*query).decode(free)
+        # The first site carries the whole density, since the score function skips auxiliary ones.
+        log_density = law.network.log_prob(vectors.unsqueeze(-2))[..., 0]
+        log_density = log_density - (log_jacobian + more).reshape(batch)
+        plates: dict[str, Any] = {}
+        for name, site in self.joint.space.sites.items():
+            for plate in site.plates.keys() - plates.keys():
+                dim = site.plates[plate]
+                plates[plate] = pyro.plate(plate, site.batch_shape[dim], dim=dim)
+            rank = len(site.batch_shape)
+            outer = batch[: max(len(batch) - rank, 0)]
+            share = log_density.reshape(outer + (1,) * rank) / site.batch_shape.numel()
+            value = latents[name].reshape(outer + site.shape)
+            latents[name] = declare(
+                name, site, value, share.expand(outer + site.batch_shape), plates
+            )
+            log_density = torch.zeros_like(log_density)
+        return latents
+
+
+class _Vector(dist.TorchDistribution):
+    """The network's draw for one data set, as a site that adds nothing to the density.
+
+    Rounding to integers has no gradient, so those need the score function instead.
+    """
+
+    arg_constraints: dict[str, Any] = {}  # noqa: RUF012
+    support = dist.constraints.real_vector
+
+    def __init__(self, network: Any, batch_shape: Sequence[int], has_rsample: bool) -> None:
+        self.network, self.has_rsample = network, has_rsample
+        super().__init__(torch.Size(batch_shape), network.event_shape, validate_args=False)
+
+    def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "_Vector":
+        return _Vector(self.network, batch_shape, self.has_rsample)
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self.network.rsample((*sample_shape, *self.batch_shape)).squeeze(-2)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return value.new_zeros(value.shape[:-1])
+
+    def score_parts(self, value: Tensor) -> ScoreParts:
+        nothing = self.log_prob(value)
+        if self.has_rsample:
+            return ScoreParts(nothing, 0, nothing)
+        return ScoreParts(nothing, self.network.log_prob(value.unsqueeze(-2))[..., 0], 0)

@@ -1,0 +1,92 @@
+"""Upgrades a description of format 1 to format 2. Only this file knows the old layout.
+
+Format 1 recorded no structure, so a guide's is found once more, with the sites that the file
+names as observed. What its network takes as inputs follows the rules that it was trained under.
+"""
+
+import re
+from typing import Any
+
+import torch
+
+from ..model import BoundModel
+from ..model.call import Call, parameter_names
+from .saved_guides import trying_model
+from .saved_laws import Record, call_record
+
+
+def upgrade(saved: Record, model: Any) -> Record:
+    if saved["kind"] == "law":
+        return _law(saved, is_distilled=bool(saved["report"]))
+    if saved["kind"] == "generator":
+        return saved
+    values, num_positional = saved["call"]
+    with trying_model(model):
+        # The arguments of a model inside a handler were called x, x1 and so on.
+        names = dict(
+            zip(list(values)[:num_positional], parameter_names(model, num_positional), strict=False)
+        )
+        call = Call(
+            {names.get(name, name): value for name, value in values.items()}, num_positional
+        )
+        is_auto = saved["kind"] == "autoguide"
+        roles = {} if is_auto else dict.fromkeys(saved["sites"][0], "observed")
+        found = BoundModel.inspect(model, call, known=saved["latents"], subsampled=is_auto)
+        if roles.keys() <= found.structure.sites.keys() and not is_auto:  # else load will say so
+            found = BoundModel.inspect(model, call, roles, known=saved["latents"]).with_path()
+    saved = saved | {"call": call_record(call), "structure": found.structure.as_record()}
+    return _autoguide(saved, found) if is_auto else _amortized(saved, found, names)
+
+
+def _law(saved: Record, is_distilled: bool) -> Record:
+    """A distilled law kept no record of its inputs' range, so it still answers everywhere."""
+    state, ensemble = dict(saved["state"]), saved["ensemble"]
+    if is_distilled:
+        low = torch.full_like(state["standardize.centre"], -torch.inf, dtype=torch.float64)
+        state |= {"domain.low": low, "domain.high": -low, "domain.step": torch.zeros_like(low)}
+    if ensemble:
+        values, num_positional, as_given, count = ensemble
+        inputs = [argument["name"] for argument in saved["signature"]["arguments"]]
+        ensemble = {"call": [values, num_positional, inputs * as_given], "size": count}
+    return saved | {
+        "state": state,
+        "ensemble": ensemble,
+        "distilled": {"structure": None, "extrapolate": False} if is_distilled else None,
+        "children": {name: _law(child, True) for name, child in saved["children"].items()},
+    }
+
+
+def _autoguide(saved: Record, model: BoundModel) -> Record:
+    num_components, rank, encoded = saved["options"]
+    num_steps, relative = saved["progress"]
+    lengths = {name: len(tensor) for name, tensor in model.call.tensors.items()}
+    arguments = {}
+    for name in encoded:  # all that were as long as the whole plate, or else as its subsample
+        sizes = saved["fingerprint"][name][0][0], len(saved["latents"][name])
+        size = sizes[0] if sizes[0] in lengths.values() else sizes[1]
+        arguments[name] = [argument for argument, length in lengths.items() if length == size]
+    options = {"num_components": num_components, "rank": rank, "encoded": arguments}
+    return saved | options | {"num_steps": num_steps, "relative": relative}
+
+
+def _amortized(saved: Record, model: BoundModel, names: dict[str, str]) -> Record:
+    observed, inferred, _ = saved["sites"]
+    old, sites = saved["datasets"], model.structure.sites
+    shapes = {name: sites[name].shape for name in observed if name in sites}
+    varying, covariates = ([names.get(n, n) for n in old[key]] for key in ("varying", "covariates"))
+    size = next((shape[0] for shape in shapes.values() if shape), None)
+    counts = [n for n, v in model.call.values.items() if type(v) is int and v == size]
+    stems = {re.sub(r"\d+", "", name) for name in shapes}
+    datasets = {
+        "kind": old["kind"],
+        "shapes": shapes,
+        "in_steps": len(shapes) > 1 and len(stems) == len(set(shapes.values())) == 1,
+        "covariates": covariates,
+        "extras": [n for n in varying if n not in covariates + counts * (old["kind"] == "set")],
+        "max_rows": old["max_rows"],
+        "sizes_vary": old["sizes_vary"],
+    }
+    renamed = {"centre": "centre", "scale": "scale", "wild": "is_heavy"}
+    renamed = {f"layout.{before}": f"scaling.{after}" for before, after in renamed.items()}
+    state = {renamed.get(name, name): tensor for name, tensor in saved["state"].items()}
+    return saved | {"inferred": inferred, "vectorize": True, "datasets": datasets, "state": state}

@@ -1,0 +1,197 @@
+"""`LogJoint`: a model's density for one data set, at many points at once."""
+
+import copy
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import internals
+from ..execution.runner import Runner, first_success
+from ..execution.vmap import Run, Values
+from .bound import BoundModel
+from .call import Call
+from .enumeration import summed_log_density
+from .handler import Handler
+from .latents import LatentSpace
+
+_TOTAL = ()  # a key that no site can have
+
+
+class LogJoint:
+    """`z ↦ log p(decode(z), data) + log |J(z)|` on vectors `(K, D)`, with gradients by autograd.
+
+    Where the model fails numerically or gives NaN, the density is zero. Other errors are raised.
+
+    Args:
+        space: The latents that vary.
+        summed: Discrete latents to sum out.
+
+    Attributes:
+        call: The model's arguments.
+        given: Data by site name, the values of other latents, and the indices of subsamples.
+        subsampled: Whether plates are subsampled as the model says, rather than whole.
+    """
+
+    def __init__(self, model: BoundModel, space: LatentSpace, summed: Collection[str] = ()) -> None:
+        self.model, self.space, self.summed = model, space, summed
+        self.call, self.subsampled = model.call, False
+        self.given: Values = {}
+        self.runners: dict[object, Runner] = {}
+
+    def at(self, call: Call, given: Values, subsampled: bool = False) -> "LogJoint":
+        """The same model with other data. What is known of how to run it is shared."""
+        other = copy.copy(self)
+        other.call, other.subsampled = call, subsampled
+        other.given = {name: value for name, value in given.items() if name not in self.space.sites}
+        return other
+
+    @property
+    def runner(self) -> Runner:
+        """The first runner that was needed, which shows how costly the model is."""
+        return next(iter(self.runners.values()))
+
+    def __call__(self, vectors: Tensor, plate: str | None = None) -> Tensor:
+        """The log-density `(K,)`; or each row's `(K, rows)`, at `(K, rows, D)` in a plate."""
+
+        def run(inputs: Values) -> Values:
+            log_jacobians: list[Tensor] = []
+            options = self._options(log_jacobians)
+            if self.summed:
+                total = summed_log_density(self.model, inputs | self.given, self.summed, options)
+            elif plate is None:
+                terms = self.model.run(inputs | self.given, scored=None, **options).terms
+                total = sum((term.weighted().sum() for term in terms.values()), torch.zeros(()))
+            else:
+                total = self._by_row(
+                    self.model.run(inputs | self.given, scored=None, **options), plate
+                )
+            return {_TOTAL: sum((part.sum() for part in log_jacobians), total)}
+
+        space = self.space
+        inputs, log_jacobians = (
+            space.decode(vectors) if space.is_static else (space.split(vectors), {})
+        )
+        total = self._map("density", run, inputs)[_TOTAL]
+        total = sum((j.reshape(*total.shape, -1).sum(-1) for j in log_jacobians.values()), total)
+        return total.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+
+    def _by_row(self, handler: Handler, plate: str) -> Tensor:
+        """For each row of a plate, the terms within it, without the plate's scaling."""
+        total = torch.zeros(())
+        for term in handler.terms.values():
+            for frame in (frame for frame in term.frames if frame.name == plate):
+                rows = term.weighted().movedim(frame.dim, 0).reshape(frame.size, -1).sum(1)
+                total = total + rows * frame.size / (frame.full_size or frame.size)
+        return total
+
+    def _options(self, log_jacobians: list[Tensor] | None = None, **more: Any) -> dict[str, Any]:
+        """The handler's options. Given a list, latents whose supports move are decoded."""
+
+        def decode(name: str, fn: Any, value: Tensor) -> Tensor:
+            if name in self.space.sites and log_jacobians is not None:
+                value, log_jacobian = self.space.decode_site(name, value, fn)
+                log_jacobians.append(log_jacobian)
+            return value
+
+        minibatches = None if self.subsampled else self.model.structure.minibatches
+        convert = None if self.space.is_static else decode
+        return {
+            "call": self.call,
+            "minibatches": minibatches,
+            "recorded": (),
+            "convert": convert,
+        } | more
+
+    def decode(self, vectors: Tensor) -> tuple[Values, Tensor]:
+        """Stacked latents in their supports, and the log-Jacobian `(K,)`."""
+        if self.space.is_static:
+            values, log_jacobians = self.space.decode(vectors)
+        else:
+
+            def convert(name: str, fn: Any, free: Tensor, result: Values) -> Tensor:
+                result[name], result[_TOTAL, name] = self.space.decode_site(name, free, fn)
+                return result[name]
+
+            values = self._through_model("decode", self.space.split(vectors), convert)
+            log_jacobians = {name: values.pop((_TOTAL, name)) for name in self.space.sites}
+        parts = [part.reshape(len(vectors), -1).sum(1) for part in log_jacobians.values()]
+        return values, torch.stack(parts).sum(0)
+
+    def encode(self, values: Values) -> Tensor:
+        """Stacked latents as vectors."""
+        if self.space.is_static:
+            return self.space.encode(values)
+
+        def convert(name: str, fn: Any, value: Tensor, result: Values) -> Tensor:
+            result[name] = self.space.encode_site(name, value, fn)
+            return value
+
+        latents = {name: values[name] for name in self.space.sites}
+        return self.space.join(self._through_model("encode", latents, convert))
+
+    def _through_model(self, job: str, values: Values, convert: Callable[..., Tensor]) -> Values:
+        """Convert each latent with the support that it has, given the earlier ones."""
+
+        def run(inputs: Values) -> Values:
+            result: Values = {}
+            options = self._options(last=list(self.space.sites)[-1])
+            options["convert"] = lambda n, fn, v: convert(n, fn, v, result) if n in inputs else v
+            self.model.run(inputs | self.given, **options)
+            return result
+
+        return self._map(job, run, values)
+
+    def derive(self, latents: Values, names: Sequence[str]) -> Values:
+        """The values of these sites, in order, at stacked latents. Other latents are drawn."""
+
+        def run(inputs: Values) -> Values:
+            options = self._options(recorded=names, last=names[-1])
+            values = self.model.run(inputs | self.given, **options).values
+            return {name: values[name] for name in names if name in values}
+
+        return self._map(("derive", *latents, *names), run, latents) if names else {}
+
+    def draw_prior(self, fallback: Tensor) -> Tensor:
+        """A draw of the prior for each row of `fallback`, which serves latents with flat priors."""
+        flat = {
+            n: v for n, v in self.decode(fallback)[0].items() if self.space.sites[n].is_improper
+        }
+        return self.encode(self.derive({_TOTAL: fallback, **flat}, list(self.space.sites)))
+
+    def pointwise(self, latents: Values, names: Collection[str]) -> Mapping[str, Tensor]:
+        """These sites' log-densities at stacked latents: unscaled, and NaN where masked out."""
+
+        def run(inputs: Values) -> Values:
+            handler = self.model.run(inputs | self.given, scored=names, **self._options())
+            result = {}
+            for name in names:
+                result[name] = handler.terms[name].log_prob
+                for mask in (handler.terms[name].mask, internals.own_mask(handler.laws[name])):
+                    if mask is not None and torch.as_tensor(mask).dim() <= result[name].dim():
+                        result[name] = torch.where(torch.as_tensor(mask), result[name], torch.nan)
+            return result
+
+        return self._map(("pointwise", *names), run, latents)
+
+    def _map(self, job: object, run: Run, inputs: Values) -> Values:
+        key = job, self.subsampled, *(value.shape for value in self.given.values())
+        needs_gradient = any(value.requires_grad for value in inputs.values())
+        with self.model.running(), torch.set_grad_enabled(needs_gradient):
+            if key not in self.runners:
+                self.runners[key] = self._runner(run, inputs)
+            return self.runners[key](run, inputs)
+
+    def _runner(self, run: Run, inputs: Values) -> Runner:
+        """A runner needs one point at which the model runs, so the first few are tried in turn."""
+        rows = itertools.cycle(range(len(next(iter(inputs.values())))))
+
+        def attempt() -> Runner:
+            row = next(rows)
+            example = {name: value[row].detach() for name, value in inputs.items()}
+            return Runner(run, example, [self.model.function], "nan", self.model.vectorize)
+
+        with torch.no_grad():
+            return first_success(attempt)

@@ -1,0 +1,1 @@
+"""Optimisers, EM and importance sampling, on tensors and log-densities alone."""
