@@ -45,15 +45,18 @@ BATCH_BRANCHES = {
 }
 
 
-@contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+class replaced(AbstractContextManager[None]):
     """Swap an attribute while a model runs. Pyro's handlers are process-wide in the same way."""
-    original = vars(owner)[name]
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
+
+    def __init__(self, owner: Any, name: str, value: Any) -> None:
+        self.owner, self.name, self.value = owner, name, value
+
+    def __enter__(self) -> None:
+        self.original = vars(self.owner)[self.name]
+        setattr(self.owner, self.name, self.value)
+
+    def __exit__(self, *_: object) -> None:
+        setattr(self.owner, self.name, self.original)
 
 
 @contextmanager

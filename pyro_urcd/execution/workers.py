@@ -39,10 +39,7 @@ class Chunk(NamedTuple):
 
 def run_each(run: Run, inputs: Values, size: int) -> Values:
     """Stack `size` separate runs. An output that some lack, or shape otherwise, is left out."""
-    runs = []
-    for index in range(size):
-        result = run({name: value[index] for name, value in inputs.items()})
-        runs.append({name: value.clone() for name, value in result.items()})  # it may be reused
+    runs = [run({name: value[index] for name, value in inputs.items()}) for index in range(size)]
     return {
         name: torch.stack([result[name] for result in runs])
         for name, first in runs[0].items()

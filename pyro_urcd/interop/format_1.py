@@ -43,7 +43,8 @@ def _law(saved: Record, is_distilled: bool) -> Record:
     state, ensemble = dict(saved["state"]), saved["ensemble"]
     if is_distilled:
         low = torch.full_like(state["standardize.centre"], -torch.inf, dtype=torch.float64)
-        state |= {"domain.low": low, "domain.high": -low, "domain.step": torch.zeros_like(low)}
+        state |= {"domain.low": low, "domain.high": -low}
+        state |= dict.fromkeys(["domain.step", "domain.slack"], torch.zeros_like(low))
     if ensemble:
         values, num_positional, as_given, count = ensemble
         inputs = [argument["name"] for argument in saved["signature"]["arguments"]]

@@ -102,6 +102,8 @@ class Handler(Messenger):
 
     def finish(self, result: Any) -> None:
         """Record the return value; the parts of a tuple or dict under their keys."""
+        if result is None:
+            return
         if isinstance(result, Distribution):
             self.laws[RETURN] = result
             result = result.sample() if self._records(RETURN) else None
@@ -111,7 +113,7 @@ class Handler(Messenger):
             parts = {f"{RETURN}.{key}": part for key, part in items}
         for name, part in parts.items():
             if self._records(name) and (value := as_output(part)) is not None:
-                self.values[name] = value
+                self.values[name] = value.clone()  # the model may reuse it
 
     def _records(self, name: str) -> bool:
         return self.recorded is None or name in self.recorded

@@ -18,6 +18,7 @@ class Domain(nn.Module):
 
     Attributes:
         step: The spacing of a column's values if they lie on a grid, as flags and counts do; or 0.
+        slack: How far a value may lie from the box or the grid.
     """
 
     def __init__(self, size: int) -> None:
@@ -25,6 +26,7 @@ class Domain(nn.Module):
         self.low: Tensor = nn.Buffer(torch.full((size,), -torch.inf, dtype=torch.float64))
         self.high: Tensor = nn.Buffer(-self.low)
         self.step: Tensor = nn.Buffer(torch.zeros_like(self.low))
+        self.slack: Tensor = nn.Buffer(torch.zeros_like(self.low))
         self.is_ignored, self._calls_outside = False, 0
 
     def include(self, numbers: Tensor, first: bool = False) -> None:
@@ -37,22 +39,22 @@ class Domain(nn.Module):
         step = torch.where(has_two, high - low, (numbers % 1 == 0).all(0).double())
         self.step = step if first else step.minimum(self.step)
         self.low, self.high = low, high
+        rounding = 1e-6 * torch.maximum(low.abs(), high.abs())
+        on_grid = rounding.minimum(self.step / 100)
+        self.slack = torch.where(self.step > 0, on_grid, rounding + _SLACK * (high - low))
 
     def _holds(self, numbers: Tensor) -> Tensor:
-        rounding = 1e-6 * torch.maximum(self.low.abs(), self.high.abs())
-        slack = torch.where(self.step > 0, 0, _SLACK * (self.high - self.low))
-        slack = slack + rounding.minimum(torch.where(self.step > 0, self.step / 100, rounding))
-        outside = (numbers < self.low - slack) | (numbers > self.high + slack)
+        excess = (numbers - numbers.clamp(self.low, self.high)).abs()
         if self.step.any():
-            steps = (numbers - self.low) / self.step
-            outside = outside | (self.step > 0) & ((steps - steps.round()).abs() > 1e-3)
-        return ~outside
+            offset = ((numbers - self.low + self.step / 2) % self.step - self.step / 2).abs()
+            excess = excess + offset.nan_to_num(0)
+        return ~(excess > self.slack)
 
     def check(self, numbers: Tensor, signature: Signature) -> None:
         """Refuse inputs outside the box. Inference, which may try any value, is let through."""
         if torch.jit.is_tracing():
             return
-        holds = self._holds(numbers.detach())
+        holds = self._holds(numbers.detach().double())
         if all_true(holds):
             self._calls_outside = 0
             return
