@@ -6,9 +6,10 @@ validation:
 nav:
   - index.md
   - Jobs: [fitting.md, uncertainty.md, simulating.md, guides.md, amortized.md, likelihoods.md]
-  - Tools: [distributions.md, diagnostics.md, files.md, scale.md, papers.md]
+  - Tools: [models.md, distributions.md, diagnostics.md, files.md, scale.md, papers.md]
   - benchmarks.md
   - reference.md
+  - developing.md
 plugins:
   - search
   - mkdocstrings:

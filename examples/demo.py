@@ -39,7 +39,7 @@ svi = SVI(model, guide, pyro.optim.ClippedAdam({"lr": 0.02, "lrd": 0.999}), Trac
 for _ in range(1500):
     svi.step(*train.T)
 
-law, seconds = timed(lambda: urcd.distill(model, train[:, 0], site="food", guide=guide, seed=0))
+law, seconds = timed(lambda: urcd.distill(model, data[:, 0], site="food", guide=guide, seed=0))
 print(f"Distilled in {seconds:.0f} s. {law.report}")
 
 levels = torch.tensor([0.05, 0.25, 0.5, 0.75, 0.95])

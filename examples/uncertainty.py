@@ -27,7 +27,9 @@ for _ in range(2000):
     svi.step(x, y)
 
 grid = torch.linspace(-3, 3, 300)
-law = urcd.distill(model, grid, site="y", guide=guide, uncertainty=True, seed=0)
+law = urcd.distill(
+    model, grid, site="y", guide=guide, uncertainty=True, num_simulations=200_000, steps=800, seed=0
+)
 parts = law.uncertainty(grid)
 print(law.report)
 

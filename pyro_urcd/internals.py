@@ -71,6 +71,10 @@ def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
+def num_writes(tensor: Tensor) -> int:
+    return tensor._version
+
+
 def parts_of(item: Distribution | transforms.Transform) -> list[Any]:
     """Its attributes, without caches. A transform and its cached inverse refer to each other."""
     is_inverse = isinstance(item, transforms._InverseTransform)

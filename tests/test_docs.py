@@ -1,10 +1,15 @@
 """The README, the manual and the examples run as written."""
 
+import doctest
 import re
 import runpy
 from pathlib import Path
 
+import pyro
 import pytest
+import torch
+
+import pyro_urcd as urcd
 
 ROOT = Path(__file__).parent.parent
 PAGES = {
@@ -21,6 +26,16 @@ def scratch_folder(tmp_path, monkeypatch):
 
 def test_the_first_example_is_short():
     assert len(PAGES["README.md"][0].splitlines()) < 20
+
+
+def test_docstring_examples_hold():
+    names = {"urcd": urcd, "pyro": pyro, "dist": pyro.distributions, "torch": torch}
+    runner, finder = doctest.DocTestRunner(), doctest.DocTestFinder()
+    for name in urcd.__all__:
+        for test in finder.find(getattr(urcd, name), globs=names):
+            runner.run(test)
+    assert runner.tries > 0
+    assert runner.failures == 0
 
 
 @pytest.mark.parametrize("page", PAGES)

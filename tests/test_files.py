@@ -145,6 +145,7 @@ print(urcd.simulate(model, X, guide=auto, num_samples=5, seed=1)["w"].tolist())
 """
 
 
+@pytest.mark.skipif("URCD_SEED" in os.environ, reason="the other process keeps its seeds")
 def test_guides_give_the_same_draws_in_a_new_process(tmp_path):
     amortized, auto = urcd.amortize(model, X, X, steps=20), urcd.AutoMixture(model, 2)
     pyro.infer.SVI(model, auto, pyro.optim.Adam({"lr": 0.3}), pyro.infer.Trace_ELBO()).step(X, X)

@@ -110,6 +110,8 @@ def test_numpy_generator_is_the_global_one():
 def test_view_base_own_mask_and_parts_of():
     base, transform = torch.ones(3), dist.transforms.AffineTransform(torch.ones(()), 2.0)
     assert internals.view_base(base[1:]) is base
+    base[1:].mul_(1)
+    assert internals.num_writes(base) == 1
     assert internals.own_mask(dist.Normal(base, 1.0).mask(False).to_event(1)) is False
     assert internals.own_mask(dist.Normal(base, 1.0)) is None
     inverse = transform.inv

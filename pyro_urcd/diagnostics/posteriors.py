@@ -92,11 +92,8 @@ def check_posteriors(
             "truth (n, D), draws (S, n, D) and data (n, ...) must agree, with n at least 50"
         )
     size = len(truth)
-    truth, draws, data = (
-        truth.reshape(size, -1),
-        draws.reshape(len(draws), size, -1),
-        data.reshape(size, -1),
-    )
+    truth, data = truth.reshape(size, -1), data.reshape(size, -1)
+    draws = draws.reshape(len(draws), size, -1)
     with seeded(seed):
         ranks = rank(truth, draws)
         scale = _standardizer(truth)

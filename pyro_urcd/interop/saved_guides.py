@@ -80,10 +80,8 @@ def _checked_model(saved: Record, model: Any) -> tuple[Call, ModelStructure]:
     with trying_model(model):
         found = _fingerprints(model, call, structure, saved["latents"])
     for name in sorted(found.keys() | saved["fingerprint"].keys()):
-        old, new = (
-            _Fingerprint(*saved["fingerprint"].get(name, ())),
-            found.get(name, _Fingerprint()),
-        )
+        old = _Fingerprint(*saved["fingerprint"].get(name, ()))
+        new = found.get(name, _Fingerprint())
         if old.shape != new.shape:
             raise ValueError(
                 f"model is not the guide's model: site {name!r} has shape {new.shape}, but had "
@@ -121,10 +119,8 @@ def restore_amortized(saved: Record, modules: dict[str, Any]) -> AmortizedGuide:
     function = modules["model"]
     model = BoundModel.restore(function, *_checked_model(saved, function), saved["latents"])
     model = dataclasses.replace(model, vectorize=saved["vectorize"])
-    space, datasets = (
-        LatentSpace(model, saved["inferred"], soft_box=True),
-        DataLayout(**saved["datasets"]),
-    )
+    space = LatentSpace(model, saved["inferred"], soft_box=True)
+    datasets = DataLayout(**saved["datasets"])
     example = datasets.data(
         model.call, {name: model.example[name][None] for name in datasets.shapes}
     )

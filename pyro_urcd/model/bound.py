@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import internals
 from ..data.arrays import as_numbers
 from ..execution.isolation import unchecked
 from ..execution.runner import Runner, first_success
@@ -97,7 +98,13 @@ class BoundModel:
     def run(self, given: Values, call: Call | None = None, **options: Any) -> Handler:
         """One run under a `Handler`, here or at another call. Plates are whole by default."""
         options.setdefault("minibatches", self.structure.minibatches)
-        return Handler(given, **options).run(self.function, call or self.call)
+        # Under vmap every run takes the path that was traced.
+        copies = (
+            self.structure.edits_values
+            or not internals.under_transform()
+            or torch.is_inference_mode_enabled()
+        )
+        return Handler(given, copies=copies, **options).run(self.function, call or self.call)
 
     def with_path(self, vectorize: bool = True) -> "BoundModel":
         """The model, with its structure saying whether it runs under vmap."""

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import pyro.distributions as dist
 import torch
+from pyro.distributions import TorchDistribution
 from torch import Tensor
 from torch.distributions import Transform, biject_to, constraints
 from torch.nn.functional import logsigmoid, softplus
@@ -29,7 +30,7 @@ class Coding(Protocol):
         """The value, and log-Jacobian terms that are still to be summed."""
 
 
-def is_circular(fn: Any) -> bool:
+def is_circular(fn: TorchDistribution) -> bool:
     """Torch declares the real line as the support of angles, on which they have infinite mass."""
     base = base_of(fn)
     if isinstance(base, torch.distributions.MixtureSameFamily):
@@ -43,7 +44,7 @@ def wrap(angle: Tensor) -> Tensor:
     return (angle + math.pi) % math.tau - math.pi
 
 
-def coding_for(name: str, fn: Any, soft_box: bool) -> Coding:
+def coding_for(name: str, fn: TorchDistribution, soft_box: bool) -> Coding:
     """The coding of a site. With `soft_box`, a uniform prior is coded almost linearly."""
     support, base = support_of(fn), base_of(fn)
     if is_circular(fn):

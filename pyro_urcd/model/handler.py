@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pyro.distributions as dist
 import torch
+from pyro.distributions import TorchDistribution
 from pyro.distributions.torch_distribution import ExpandedDistribution
 from pyro.distributions.util import scale_and_mask
 from pyro.poutine.messenger import Messenger
@@ -59,6 +60,7 @@ class Handler(Messenger):
         summed: Latents to mark for parallel enumeration.
         scored: The sites whose `terms` are wanted. None means the whole density, for which every
             latent must be given or summed.
+        copies: False saves the copies, where the model is known to write into no site's value.
         last: A site after which the run ends, as before a costly simulator starts.
 
     Attributes:
@@ -78,12 +80,14 @@ class Handler(Messenger):
         convert: Callable[[str, Any, Tensor], Tensor] | None = None,
         summed: Container[str] = (),
         scored: Container[str] | None = (),
+        copies: bool = True,
         last: str | None = None,
     ) -> None:
         super().__init__()
         self.given, self.convert = given or {}, convert
         self.kept, self.summed, self.minibatches = kept, summed, minibatches
         self.recorded, self.scored, self.last = recorded, scored, last
+        self._copy: Callable[[Tensor], Tensor] = Tensor.clone if copies else lambda value: value
         self.values: Values = {}
         self.laws: dict[str, Any] = {}
         self.terms: dict[str, Term] = {}
@@ -113,7 +117,7 @@ class Handler(Messenger):
             parts = {f"{RETURN}.{key}": part for key, part in items}
         for name, part in parts.items():
             if self._records(name) and (value := as_output(part)) is not None:
-                self.values[name] = value.clone()  # the model may reuse it
+                self.values[name] = self._copy(value)  # the model may reuse it
 
     def _records(self, name: str) -> bool:
         return self.recorded is None or name in self.recorded
@@ -175,14 +179,14 @@ class Handler(Messenger):
             value = msg["value"] = value.masked_fill(value == 0, least)
         is_wanted = self._records(name) and not isinstance(fn, dist.Unit)
         if name in self.given:
-            self.values[name], msg["value"] = value, value.clone()
+            self.values[name], msg["value"] = value, self._copy(value)
         elif is_wanted and (output := as_output(value)) is not None:
-            self.values[name] = output.clone()
+            self.values[name] = self._copy(output)
         if name == self.last:
             raise _Done
 
 
-def _log_prob(fn: Any, value: Tensor) -> Tensor:
+def _log_prob(fn: TorchDistribution, value: Tensor) -> Tensor:
     """Torch scores values outside a support wrongly, which matters where latents set it."""
     log_prob = fn.log_prob(value)
     if bounds_of(fn, Tensor) and internals.own_mask(fn) is None:
@@ -190,7 +194,7 @@ def _log_prob(fn: Any, value: Tensor) -> Tensor:
     return log_prob
 
 
-def support_of(fn: Any) -> Any:
+def support_of(fn: TorchDistribution) -> Any:
     """The constraint on one element of a site, or None if it declares none."""
     try:
         return element_support(fn.support)
@@ -198,26 +202,26 @@ def support_of(fn: Any) -> Any:
         return None
 
 
-def bounds_of(fn: Any, kind: type = object) -> dict[str, Any]:
+def bounds_of(fn: TorchDistribution, kind: type = object) -> dict[str, Any]:
     """The bounds of a support by their names; or only those of one kind, such as tensors."""
     support = support_of(fn)
     ends = {end: getattr(support, end, None) for end in ("lower_bound", "upper_bound")}
     return {end: own for end, own in ends.items() if own is not None and isinstance(own, kind)}
 
 
-def base_of(fn: Any) -> Any:
+def base_of(fn: TorchDistribution) -> Any:
     """The distribution inside `to_event`, `mask` and `expand`."""
     while isinstance(fn, _WRAPPERS):
         fn = fn.base_dist
     return fn
 
 
-def is_improper(fn: Any) -> bool:
+def is_improper(fn: TorchDistribution) -> bool:
     """Whether a latent has a flat prior, by either of Pyro's idioms."""
     return isinstance(base_of(fn), dist.ImproperUniform) or internals.own_mask(fn) is False
 
 
-def can_score(fn: Any, value: Tensor) -> bool:
+def can_score(fn: TorchDistribution, value: Tensor) -> bool:
     try:
         return not isinstance(base_of(fn), dist.Delta) and fn.log_prob(value) is not None
     except (AttributeError, NotImplementedError):
@@ -243,11 +247,11 @@ def fitted_to(value: Tensor, shape: tuple[int, ...] | None) -> Tensor | None:
     return value.reshape(shape) if is_same else None
 
 
-def shape_of(fn: Any) -> torch.Size | None:
+def shape_of(fn: TorchDistribution) -> torch.Size | None:
     return fn.batch_shape + fn.event_shape if isinstance(fn, Distribution) else None
 
 
-def as_value(name: str, value: Any, fn: Any) -> Tensor:
+def as_value(name: str, value: Any, fn: TorchDistribution) -> Tensor:
     """A number, list or array as a tensor of the kind that the site would draw."""
     if isinstance(value, Tensor):
         return value

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
+from pyro.distributions import TorchDistribution
 from torch import Tensor
 
 from .. import internals
@@ -90,7 +91,7 @@ class LogJoint:
     def _options(self, log_jacobians: list[Tensor] | None = None, **more: Any) -> dict[str, Any]:
         """The handler's options. Given a list, latents whose supports move are decoded."""
 
-        def decode(name: str, fn: Any, value: Tensor) -> Tensor:
+        def decode(name: str, fn: TorchDistribution, value: Tensor) -> Tensor:
             if name in self.space.sites and log_jacobians is not None:
                 value, log_jacobian = self.space.decode_site(name, value, fn)
                 log_jacobians.append(log_jacobian)
@@ -111,7 +112,7 @@ class LogJoint:
             values, log_jacobians = self.space.decode(vectors)
         else:
 
-            def convert(name: str, fn: Any, free: Tensor, result: Values) -> Tensor:
+            def convert(name: str, fn: TorchDistribution, free: Tensor, result: Values) -> Tensor:
                 result[name], result[_TOTAL, name] = self.space.decode_site(name, free, fn)
                 return result[name]
 
@@ -125,7 +126,7 @@ class LogJoint:
         if self.space.is_static:
             return self.space.encode(values)
 
-        def convert(name: str, fn: Any, value: Tensor, result: Values) -> Tensor:
+        def convert(name: str, fn: TorchDistribution, value: Tensor, result: Values) -> Tensor:
             result[name] = self.space.encode_site(name, value, fn)
             return value
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from pyro.distributions import TorchDistribution
 from torch import Tensor
 
 from ..execution.vmap import Values
@@ -66,7 +67,7 @@ class LatentSpace:
             values[name], log_jacobians[name] = self.decode_site(name, free)
         return values, log_jacobians
 
-    def encode_site(self, name: str, value: Tensor, fn: Any) -> Tensor:
+    def encode_site(self, name: str, value: Tensor, fn: TorchDistribution) -> Tensor:
         """One site's value, for the distribution `fn` that it has in this run."""
         return self._coding(name, fn).encode(value)
 
@@ -78,6 +79,6 @@ class LatentSpace:
         rank = value.dim() - self.sites[name].event_dim
         return value.to(dtype), terms.flatten(rank).sum(-1) if terms.dim() > rank else terms
 
-    def _coding(self, name: str, fn: Any) -> Any:
+    def _coding(self, name: str, fn: TorchDistribution) -> Any:
         is_same = fn is None or not self.sites[name].bounds_from
         return self.codings[name] if is_same else coding_for(name, fn, self.soft_box)

@@ -5,6 +5,7 @@ from typing import Any, get_args
 
 import pyro.distributions as dist
 import torch
+from pyro.distributions import TorchDistribution
 from torch import Tensor
 
 from .. import internals
@@ -220,7 +221,9 @@ class Roles:
         structure = ModelStructure(sites, {}, minibatches)
         arguments = {name: self._argument(name, structure) for name in self.call.values}
         parameters = tuple(self.trace.parameters)
-        return ModelStructure(sites, arguments, minibatches, parameters, self.trace.returned)
+        return ModelStructure(
+            sites, arguments, minibatches, parameters, self.trace.returned, self.trace.edits_values
+        )
 
     def _argument(self, name: str, structure: ModelStructure) -> ModelArgument:
         value = self.call.values[name]
@@ -282,7 +285,7 @@ def _tells_apart(source: Source) -> bool:
     return not is_index and not bool((flat == flat[0]).all())
 
 
-def _support_name(fn: Any, moving: Container[str]) -> str:
+def _support_name(fn: TorchDistribution, moving: Container[str]) -> str:
     support = support_of(fn)
     if support is None or is_circular(fn):
         return "" if support is None else CIRCLE

@@ -119,6 +119,7 @@ class ModelStructure:
         minibatches: The plates that only scale a batch that the caller took. Others run whole.
         parameters: The names of its learnable parameters.
         returned: The site whose value the model returns, if there is one.
+        edits_values: Whether the model writes into a value that a site gave it.
         resizable: Whether the model takes other numbers of rows.
         obstacle: Why the model cannot run under `torch.vmap`, or None if it can.
     """
@@ -128,6 +129,7 @@ class ModelStructure:
     minibatches: Names = ()
     parameters: Names = ()
     returned: str | None = None
+    edits_values: bool = False
     resizable: bool = True
     obstacle: str | None = None
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import pyro.distributions as dist
 import torch
+from pyro.distributions import TorchDistribution
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import Distribution, biject_to
@@ -73,6 +74,7 @@ class Tracer(Handler):
         self.nodes: dict[str, Node] = {}
         self.parameters: dict[str, None] = {}
         self.returned: str | None = None
+        self._lent: list[tuple[Tensor, int]] = []
         self.subsamples: dict[str, Tensor] = {}
 
     def run(self, model: Model, call: Call) -> Self:
@@ -116,7 +118,7 @@ class Tracer(Handler):
     def _pyro_param(self, msg: Message) -> None:
         self.parameters[msg["name"]] = None
 
-    def _follow(self, node: Node, law: Any) -> None:
+    def _follow(self, node: Node, law: TorchDistribution) -> None:
         if not self.follow:
             return
         flow, msg = self.flow, node.msg
@@ -140,6 +142,12 @@ class Tracer(Handler):
         elif self.nodes[name].kind != "deterministic" and isinstance(msg["value"], Tensor):
             msg["value"] = msg["value"].clone()
             self.flow.mark(msg["value"], name)
+        if isinstance(msg["value"], Tensor) and not msg["value"].is_inference():
+            self._lent.append((msg["value"], internals.num_writes(msg["value"])))
+
+    @property
+    def edits_values(self) -> bool:
+        return any(internals.num_writes(value) != count for value, count in self._lent)
 
 
 def _kind_of(msg: Message) -> str:
@@ -156,7 +164,7 @@ def _kind_of(msg: Message) -> str:
     return "deterministic" if is_own or internals.is_deterministic(msg) else "observed"
 
 
-def origin_of(fn: Any) -> Tensor:
+def origin_of(fn: TorchDistribution) -> Tensor:
     """The point of a distribution's support whose unconstrained coordinates are zero."""
     transform = biject_to(fn.support)
     return transform(torch.zeros(transform.inverse_shape(fn.shape())))

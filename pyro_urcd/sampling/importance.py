@@ -58,7 +58,11 @@ class Proposal:
 
 
 def importance_sample(
-    network: Any, log_density: LogDensity, wanted: int, max_time: float, differentiable: bool
+    network: dist.TorchDistribution,
+    log_density: LogDensity,
+    wanted: int,
+    max_time: float,
+    differentiable: bool,
 ) -> tuple[Particles, Proposal]:
     """Particles draws whose effective size reaches `wanted` if the limits allow."""
     deadline, size = time.monotonic() + max_time, network.event_shape[0]
@@ -88,7 +92,7 @@ def importance_sample(
 
 
 def _adapt(
-    network: Any,
+    network: dist.TorchDistribution,
     proposal: Proposal,
     pool: Particles,
     log_density: LogDensity,

@@ -2,9 +2,10 @@
 
 import warnings
 from collections.abc import Collection, Container
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from pyro.distributions import TorchDistribution
 from torch import Tensor
 
 from ..execution.runner import Runner
@@ -202,7 +203,7 @@ class Predictor:
             )
         return handler
 
-    def _fitted(self, name: str, fn: Any, value: Tensor) -> Tensor:
+    def _fitted(self, name: str, fn: TorchDistribution, value: Tensor) -> Tensor:
         """A latent in its site's shape. Rows beyond those that were kept follow the prior."""
         if (fitted := fitted_to(value, shape_of(fn))) is not None:
             return fitted

@@ -5,6 +5,7 @@ from typing import Any
 
 import pyro.distributions as dist
 import torch
+from pyro.distributions import TorchDistribution
 from torch import Tensor, nn
 
 from ...data.inputs import Argument, Signature
@@ -142,13 +143,13 @@ class _LocalLaw(nn.Module):
         return torch.cat([shared, features.expand(*batch, -1, -1)], -1)
 
 
-class _Factored(dist.TorchDistribution):
+class _Factored(TorchDistribution):
     """The shared latents, then each group's given those."""
 
     arg_constraints: dict[str, Any] = {}  # noqa: RUF012
     has_rsample, support = True, dist.constraints.real_vector
 
-    def __init__(self, shared: Any, local: _LocalLaw, features: Tensor) -> None:
+    def __init__(self, shared: TorchDistribution, local: _LocalLaw, features: Tensor) -> None:
         self.shared, self.local, self.features = shared, local, features
         self.order = torch.cat([local.shared, local.local.flatten()]).argsort()
         super().__init__(shared.batch_shape, self.order.shape, validate_args=False)

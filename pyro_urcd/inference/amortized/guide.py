@@ -8,6 +8,7 @@ from typing import Any
 import pyro
 import pyro.distributions as dist
 import torch
+from pyro.distributions import TorchDistribution
 from pyro.distributions.score_parts import ScoreParts
 from torch import Tensor, nn
 
@@ -164,7 +165,12 @@ class AmortizedGuide(nn.Module):
             )
 
     def _corrected(
-        self, network: Any, query: Query, size: int, max_time: float, problems: list[str]
+        self,
+        network: TorchDistribution,
+        query: Query,
+        size: int,
+        max_time: float,
+        problems: list[str],
     ) -> Posterior:
         joint = self.joint.at(*query)
 
@@ -251,7 +257,7 @@ class AmortizedGuide(nn.Module):
         return latents
 
 
-class _Vector(dist.TorchDistribution):
+class _Vector(TorchDistribution):
     """The network's draw for one data set, as a site that adds nothing to the density.
 
     Rounding to integers has no gradient, so those need the score function instead.
@@ -260,7 +266,9 @@ class _Vector(dist.TorchDistribution):
     arg_constraints: dict[str, Any] = {}  # noqa: RUF012
     support = dist.constraints.real_vector
 
-    def __init__(self, network: Any, batch_shape: Sequence[int], has_rsample: bool) -> None:
+    def __init__(
+        self, network: TorchDistribution, batch_shape: Sequence[int], has_rsample: bool
+    ) -> None:
         self.network, self.has_rsample = network, has_rsample
         super().__init__(torch.Size(batch_shape), network.event_shape, validate_args=False)
 

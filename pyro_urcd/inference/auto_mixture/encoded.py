@@ -6,6 +6,7 @@ import pyro
 import torch
 from torch import Tensor
 
+from ...internals import Message
 from ...model import BoundModel, LatentSpace
 from ...model.call import Call
 
@@ -22,7 +23,9 @@ class EncodedSite:
         arguments: The model's tensor arguments that have one entry for each row of the plate.
     """
 
-    def __init__(self, model: BoundModel, site: Any, arguments: list[str] | None = None) -> None:
+    def __init__(
+        self, model: BoundModel, site: Message, arguments: list[str] | None = None
+    ) -> None:
         name = site["name"]
         if len(site["cond_indep_stack"]) != 1:
             raise ValueError(f"encoders names {name!r}, which must be in exactly one plate")

@@ -19,19 +19,20 @@ from ...model import BoundModel, LatentSpace, LogJoint, ModelStructure
 from ...model.call import Call, Model, parameter_names
 from ...model.handler import Handler, is_improper
 from ...model.tracing import origin_of
-from ...sampling.modes import Gaussians, fit_modes
+from ...sampling.modes import Gaussians
 from ...seeding import seeded
 from ..deltas import declare
 from .by_component import Scored, score_components, weight_gain
 from .encoded import EncodedSite
 from .parameters import EncodedMixture, GlobalMixture
+from .start import refuse_unsupported, search
 from .summaries import NUM_DRAWS, drawn_quantiles, medians, quantiles_of
 
 _MAX_FULL, _DEFAULT_RANK = 100, 10
 _SCORE_EVERY = 4  # steps between evaluations of each global component's ELBO
 
 
-def _median_or_origin(site: Any) -> Tensor:
+def _median_or_origin(site: internals.Message) -> Tensor:
     return origin_of(site["fn"]) if is_improper(site["fn"]) else init_to_median(site)
 
 
@@ -124,7 +125,7 @@ class AutoMixture(AutoGuide):
             bound = BoundModel.restore(model, call, self.recorded.structure, known)
         arguments = self.recorded.encoder_arguments if self.recorded else {}
         self.encoded = {n: EncodedSite(bound, sites[n], arguments.get(n)) for n in encoders}
-        _refuse_unsupported(bound.structure, sites, encoders)
+        refuse_unsupported(bound.structure, sites, encoders)
         self.encoders = nn.ModuleList()
         for name, site in self.encoded.items():
             rows = [tensor[:2] for tensor in site.rows(call)]
@@ -158,7 +159,7 @@ class AutoMixture(AutoGuide):
         start = None
         if self._joints and self.recorded is None:
             joint = self._joints[space].at(model.call, others, subsampled=bool(others))
-            start = _search(joint, initial, count, full)
+            start = search(joint, initial, count, full)
             self.bound = model.with_obstacle(joint.runner.obstacle)
         is_settled = start is not None and not others and not model.structure.parameters
         if start is None:
@@ -303,44 +304,6 @@ class AutoMixture(AutoGuide):
                 .derive(latents, names)
             )
         return {name: drawn_quantiles(value, levels, False) for name, value in draws.items()}
-
-
-def _refuse_unsupported(
-    structure: ModelStructure, sites: Mapping[str, Any], encoded: Mapping[str, nn.Module]
-) -> None:
-    for name, site in sites.items():
-        bounds_from = structure.sites[name].bounds_from
-        if set(bounds_from) & set(structure.names("latent")) or (bounds_from and name in encoded):
-            raise ValueError(
-                f"the bounds of {name!r} depend on other latents or on the rows, which an "
-                "autoguide cannot follow; sample a share of the range, and scale it"
-            )
-        frames = site["cond_indep_stack"]
-        if name not in encoded and any(f.full_size not in (None, f.size) for f in frames):
-            raise ValueError(
-                f"{name!r} is in a subsampled plate; give it an encoder, or another guide in an "
-                "AutoGuideList"
-            )
-        if site["fn"].support.is_discrete:
-            raise ValueError(
-                f"{name!r} is discrete; mark it for enumeration, or hide it with poutine.block, "
-                "so that it is summed out"
-            )
-
-
-def _search(joint: LogJoint, initial: Tensor, count: int, full: bool) -> Gaussians | None:
-    """Gaussians on the modes that are reached from `initial` and from draws of the prior."""
-    joint(initial)
-    chunk_size = joint.runner.chunk_size if joint.runner.vectorized else 0
-    is_cheap = chunk_size >= 256  # a costly model gets fewer starts and steps
-    size = count * (32 if chunk_size >= 1024 else 4 if is_cheap else 1)
-    # A quarter of the starts, and any draws that fail, come from a box around `initial`.
-    boxed = initial + 4 * torch.rand(size, initial.shape[1]).to(initial) - 2
-    drawn = joint.draw_prior(boxed)
-    usable = drawn.isfinite().all(1) & (torch.arange(size, device=drawn.device) % 4 > 0)
-    starts = torch.cat([initial, torch.where(usable.unsqueeze(1), drawn, boxed)])
-    effort, num_draws = (1, 8) if is_cheap else (0.6, 4)
-    return fit_modes(joint, starts, count, full, effort, num_draws)
 
 
 def _declare(

@@ -4,6 +4,7 @@ import statistics
 from typing import Any, NamedTuple
 
 import torch
+from pyro.distributions import TorchDistribution
 from torch import Tensor
 
 from ...transport import wasserstein
@@ -40,7 +41,7 @@ class DistillationReport(NamedTuple):
         )
 
 
-def measure(law: Any, draws: Tensor, are_labels: bool) -> DistillationReport:
+def measure(law: TorchDistribution, draws: Tensor, are_labels: bool) -> DistillationReport:
     """Compare a batch of laws with the model's draws `(rows, 5 * num_draws, *event)`."""
     size, event_dim = draws.shape[1] // 5, len(law.event_shape)
     is_vector = law.event_shape.numel() > 1

@@ -1,9 +1,10 @@
 """Splitting a predictive law's uncertainty into what more data would remove, and the rest."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyro.distributions as dist
 import torch
+from pyro.distributions import TorchDistribution
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
@@ -33,7 +34,7 @@ def _entropy(probs: Tensor) -> Tensor:
     return -torch.xlogy(probs, probs).sum(-1)
 
 
-def _has_moments(law: Any) -> bool:
+def _has_moments(law: TorchDistribution) -> bool:
     try:
         return law is None or (law.mean is not None and law.variance is not None)
     except NotImplementedError:
@@ -130,7 +131,7 @@ class PositiveMeans(Family):
     def mixture(self, logits: Tensor, *parameters: Tensor) -> Distribution:
         return dist.Delta(parameters[0].mean(-2), event_dim=1, validate_args=False)
 
-    def deviance(self, law: Any, draws: Tensor) -> Tensor:
+    def deviance(self, law: TorchDistribution, draws: Tensor) -> Tensor:
         """A loss that is least at the mean, and weighs small values more than a square does."""
         unit = self.unit.clamp(min=1e-30)
         root = (law.mean / unit + 1e-3).sqrt()
