@@ -173,6 +173,10 @@ def test_an_mcmc_run_with_a_summed_out_latent():
         "posterior_predictive",
     }
     np.testing.assert_array_equal(data["posterior"]["gap"][0], mcmc.get_samples()["gap"])
+    near = stats.norm.pdf(
+        np.array([0, 9, 0]), np.array([0, float(mcmc.get_samples()["gap"][0])])[:, None]
+    )
+    np.testing.assert_allclose(data["log_likelihood"]["y"][0, 0], np.log(near.mean(0)), 1e-4)
     np.testing.assert_array_equal(data["posterior"]["k"].mean(("chain", "draw")), [0, 1, 0])
 
 
@@ -219,7 +223,8 @@ def test_missing_entries_and_penalties_are_no_observations():
         torch.tensor([1.0, 0, 2]),
         {"mu": torch.zeros(9), "y_unobserved": torch.full((9, 3), 7.0)},
     )
-    data = urcd.to_arviz(samples, y, model=gappy)
+    with pytest.warns(UserWarning, match=r"'penalty'.*log_likelihood="):
+        data = urcd.to_arviz(samples, y, model=gappy)
     np.testing.assert_allclose(
         data["log_likelihood"]["y_observed"][0, 0], stats.norm.logpdf([1, 2]), 1e-6
     )

@@ -123,13 +123,7 @@ def test_each_role_can_be_overridden():
         {"w": "fixed", "y": "observed"},
         {"x": "row-aligned", "y": "observed"},
     ]
-    for name, role in [
-        ("w", "observed"),
-        ("w", "latent"),
-        ("y", "fixed"),
-        ("x", "category"),
-        ("x", "fixed"),
-    ]:
+    for name, role in [("w", "observed"), ("w", "latent"), ("x", "category"), ("x", "fixed")]:
         sites, arguments = roles(urcd.describe(conditioned, X, X, roles={name: role}))
         assert (arguments | sites)[name] == role
     assert urcd.simulate(conditioned, X, roles={"w": "observed"})["w"].std() > 0.9

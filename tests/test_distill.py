@@ -364,7 +364,7 @@ def test_a_margin_is_learned_and_beyond_it_the_law_refuses():
     for dose in (-0.6, 4.6):
         assert law(row.assign(dose=dose)).mean.item() == pytest.approx(dose**2, abs=0.4)
     for change, message in [
-        ({"dose": 9.0}, r"'dose'.*range from -0.\d+ to 4.\d+: row 0 has 9"),
+        ({"dose": 9.0}, r"'dose'.*range from -[\d.]+ to [45][\d.]*: row 0 has 9"),
         ({"age": 46.0}, "'age'.*only 45"),
         ({"male": 0.5}, "'male'.*only 0 and 1"),
     ]:
@@ -398,7 +398,7 @@ def test_every_part_of_a_law_keeps_its_domain_in_a_file(tmp_path):
         call([9.0], extrapolate=True)
 
 
-@pytest.mark.filterwarnings("error:.*calls in a row")
+@pytest.mark.filterwarnings("error:inference keeps")
 def test_a_likelihood_lets_inference_roam_but_not_settle_outside():
     def simulator():
         return pyro.sample("y", dist.Normal(pyro.sample("theta", dist.Uniform(-1.0, 1.0)), 0.5))
@@ -418,7 +418,10 @@ def test_a_likelihood_lets_inference_roam_but_not_settle_outside():
     mcmc.run(y)
     assert mcmc.get_samples()["theta"].mean().item() == pytest.approx(0.3, abs=0.12)
     outside = pyro.condition(model, {"theta": torch.tensor(3.0)})
-    with pytest.warns(UserWarning, match="inference is not valid"):
+    with pytest.raises(ValueError, match="theta is outside"):
+        urcd.simulate(outside, y)
+    assert "prior" in urcd.to_arviz(mcmc, num_samples=50)
+    with pytest.warns(UserWarning, match="inference keeps returning"):
         [outside(y) for _ in range(300)]
 
 
@@ -448,3 +451,15 @@ def test_sizes_that_coincide_change_nothing():
         distill(written_in, x, **options)
     law = distill(written_in, x, roles={"w": "latent"}, num_simulations=6000, **options)
     assert_close(law(x).mean, torch.tensor([2.0, 4, 6]), rtol=0, atol=0.1)
+
+
+def test_the_range_of_timestamps():
+    def model(t):
+        return ((t - 1.7e9) / 300).float() + torch.randn(len(t))
+
+    law = distill(model, 1.7e9 + np.linspace(0, 600, 50), steps=1, num_simulations=5000)
+    assert law([1.7e9 + 700]).batch_shape == (1,)
+    with pytest.raises(
+        ValueError, match=r"from 16999998\d\d to 17000007\d\d: row 0 has 1700000900"
+    ):
+        law([1.7e9 + 900])

@@ -551,3 +551,86 @@ def test_gamma_draws_are_clamped_together():
         draws = simulate(model, num_samples=2000, seed=0)
     assert draws["rate"].min() == torch.finfo().tiny
     assert max(event.count for event in profile.key_averages()) < 2000
+
+
+@pytest.mark.parametrize(
+    ("pack", "unpack"),
+    [
+        (lambda x: 1.7e9 + 60 * x.double(), lambda t: (t - 1.7e9).float()),
+        (lambda x: {"x": x}, lambda data: data["x"]),
+        (lambda x: x.expand(2, -1), lambda table: table[0]),
+        (
+            lambda x: pd.DataFrame({"x": x, "name": "a"}),
+            lambda frame: torch.tensor(frame.x.tolist()),
+        ),
+    ],
+)
+def test_other_rows_are_noticed_however_they_are_passed(pack, unpack):
+    def model(data):
+        with pyro.plate("rows", len(x := unpack(data))):
+            pyro.sample(
+                "y", dist.Normal(x + pyro.sample("z", dist.Normal(0.0, 1.0)), 1.0), obs=ZEROS
+            )
+
+    guide = AutoNormal(model)
+    guide(pack(torch.arange(4.0)))
+    assert simulate(model, pack(torch.arange(4.0)), guide=guide).replayed == ("z",)
+    with pytest.raises(ValueError, match="keep="):
+        simulate(model, pack(torch.arange(4.0, 8)), guide=guide)
+
+
+ZEROS = torch.zeros(4)
+
+
+def test_rows_that_only_a_number_counts():
+    def model(size):
+        effects(torch.zeros(size))
+
+    samples = {"w": torch.zeros(300), "z": torch.full((300, 2), 9.0)}
+    z = simulate(model, 3, posterior_samples=samples, keep="z")["z"]
+    assert_close(z.mean(0), torch.tensor([9.0, 9, 0]), rtol=0, atol=0.3)
+
+
+def test_data_in_plain_numbers_may_not_be_read_either():
+    def pair(a, b, lagged):
+        first = pyro.sample("a", dist.Normal(0.0, 1.0), obs=torch.tensor(a))
+        pyro.sample("b", dist.Normal(a if lagged else first, 1.0), obs=torch.tensor(b))
+
+    assert simulate(pair, 5.0, 5.0, False)["b"].mean().abs() < 0.3
+    with pytest.raises(ValueError, match="outside obs="):
+        simulate(pair, 5.0, 5.0, True)
+
+
+def test_fixing_an_argument_leaves_the_site_of_that_name_alone():
+    def model(y):
+        pyro.sample("y", dist.Normal(y[:-1], 1.0), obs=y[1:])
+
+    assert simulate(model, torch.arange(3.0), roles={"y": "fixed"})["y"].std(0).min() > 0.8
+
+
+def test_labels_of_a_model_that_has_only_parameters():
+    def model(y):
+        with pyro.plate("rows", len(y)):
+            k = pyro.sample("k", dist.Bernoulli(0.5))
+            pyro.sample("y", dist.Normal(k * pyro.param("gap", torch.tensor(20.0)), 1.0), obs=y)
+
+    for options in ({"guide": lambda y: None}, {"keep": "k"}):
+        assert simulate(model, [0.0, 20.0], **options)["k"].mean(0).tolist() == [0, 1]
+
+
+def test_a_guide_that_runs_the_model_does_not_supply_its_outcomes():
+    def model(x, y=None):
+        w = pyro.sample("w", dist.Normal(3.0, 0.1))
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal(w * x, 1.0), obs=y)
+
+    guide = pyro.infer.autoguide.AutoNormalMessenger(model)
+    guide(torch.ones(3), torch.ones(3))
+    assert simulate(model, torch.ones(3), guide=guide).replayed == ("w",)
+
+
+def test_draws_in_a_frame_or_of_the_wrong_shape():
+    frame = pd.DataFrame({"w": [1.0, 2.0]})
+    assert simulate(regression, torch.ones(2), posterior_samples=frame)["w"].tolist() == [1, 2]
+    with pytest.raises(ValueError, match=r"shape \(4,\), but the model wants"):
+        simulate(regression, torch.ones(2), posterior_samples={"w": torch.ones(100, 4)})

@@ -14,7 +14,7 @@ from .reachable import digest
 from .vmap import Values
 from .workers import Chunk
 
-_MANIFEST = "manifest.safetensors"
+_MANIFEST, _CONSTANTS = "manifest.safetensors", "constants.safetensors"
 
 
 class Folder:
@@ -43,16 +43,21 @@ class Folder:
             self.path.mkdir(parents=True, exist_ok=True)
             if any(self.path.glob("chunk_*")):
                 self._refuse("manifest")
-            self.manifest = {**facts, "constants": dict(constants)}
-            return archive.write(self.path / _MANIFEST, self.manifest)
+            self.manifest, self.is_resumable = dict(facts), True
+            archive.write(self.path / _MANIFEST, self.manifest)
         if not self.is_resumable:
             self._refuse("version of pyro_urcd, which only read_folder can use")
         for name, fact in facts.items():
             if self.manifest.get(name) != fact:
                 self._refuse(name)
-        for path, known in self.manifest["constants"].items():
+        if not (self.path / _CONSTANTS).exists():
+            return archive.write(self.path / _CONSTANTS, dict(constants))
+        for path, known in archive.read(self.path / _CONSTANTS)[0].items():
             if constants.get(path, known) != known:
-                self._refuse(f"model, in which {path} differs")
+                self._refuse(
+                    f"model, in which {path} differs (if no draw depends on that, delete "
+                    f"{_CONSTANTS})"
+                )
 
     def _file(self, chunk: Chunk) -> Path:
         return self.path / f"chunk_{'_'.join(map(str, chunk.key[1:]))}.safetensors"

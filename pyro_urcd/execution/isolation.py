@@ -15,7 +15,8 @@ from ..seeding import TURN
 # How torch, NumPy, SciPy and `math` word a value that is out of range.
 _OUT_OF_RANGE = re.compile(
     r"to satisfy the constraint|to be within the support|has invalid values|domain error"
-    r"|\b(nans?|infs?|infinity|overflow)\b|invalid (poisson rate|multinomial distribution)"
+    r"|(?<!['\"])\b(nans?|infs?|infinity|overflow|converge\w*|diverge\w*|singular)\b"
+    r"|invalid (poisson rate|multinomial distribution)"
     r"|expects .* >= 0|p_in >= 0|^\w+ <=? 0|value too large|expected a (positive|nonnegative) inp",
     re.IGNORECASE,
 )

@@ -81,7 +81,7 @@ def _children(path: str, value: Any, names: set[str]) -> Iterator[Reached]:
         parts = {} if _is_library(value.__module__) else {**vars(value), "bases": value.__bases__}
     elif isinstance(value, dict):
         parts = {k if isinstance(k, str | int) else i: v for i, (k, v) in enumerate(value.items())}
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, list | tuple | deque):
         parts = dict(enumerate(value))
     elif isinstance(value, AutoGuide):  # its other attributes vary with how it was started
         parts = dict(enumerate([*value.parameters(), *value.children()]))
@@ -123,7 +123,7 @@ def _content(value: Any) -> bytes:
     if isinstance(value, set | frozenset | tuple):
         plain = [repr(item) for item in value if isinstance(item, _SCALARS)]
         return repr(plain if isinstance(value, tuple) else sorted(plain)).encode()
-    if isinstance(value, dict | list):
+    if isinstance(value, dict | list | deque):
         return str(len(value)).encode()
     if isinstance(value, types.BuiltinFunctionType | type | np.ufunc):
         return value.__name__.encode()

@@ -1,7 +1,5 @@
 """`to_arviz`: every group that a result and its model define."""
 
-import dataclasses
-import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -11,23 +9,22 @@ from pyro.infer.autoguide.initialization import InitMessenger
 from pyro.poutine.block_messenger import BlockMessenger
 
 from .. import internals
-from ..data.arrays import as_names, require_count
-from ..execution.isolation import is_numerical, isolated
-from ..execution.runner import Job, Runner
+from ..data.arrays import require_count
+from ..execution.isolation import isolated
+from ..execution.runner import Job
 from ..execution.vmap import Values
 from ..inference import AmortizedGuide, Posterior
-from ..model import BoundModel, LatentSpace, LogJoint, ModelStructure
-from ..model.call import Call, Model
+from ..model import BoundModel
+from ..model.call import Call, Model, parameters_of
 from ..model.describing import with_roles
-from ..model.forward import ignored_weights
-from ..model.handler import RETURN, can_score
 from ..nn import ConditionalMixture
 from ..nn.regions import outcomes_for
 from ..seeding import draw_seed, seeded
 from ..simulation import Simulation
 from ..simulation.predictor import Predictor
-from ..simulation.sources import LatentSource, latent_source
-from .arviz_data import Dims, from_groups
+from ..simulation.sources import latent_source
+from .arviz_data import from_groups
+from .arviz_groups import Groups
 
 
 def to_arviz(
@@ -50,7 +47,7 @@ def to_arviz(
         model: The model, for a dict or a guide that was written by hand.
         y: The outcomes, for a law.
         log_likelihood: The sites and factors that make up the likelihood. By default all
-            observed sites, and the factors that involve data or a plate.
+            observed sites, and the factors that involve the data.
         roles: Overrides of what `describe` shows.
         num_samples: The number of draws from a guide, from a law, and from the prior.
         model_kwargs: The model's keyword arguments.
@@ -67,8 +64,8 @@ def to_arviz(
         function = model or _model_of(result)
         with isolated(function, result):
             if isinstance(result, Simulation):
-                export = _Export(result.model, {}, log_likelihood)  # type: ignore[arg-type]
-                export.add(dict(result), result.replayed, size)
+                export = Groups(result.model, {}, log_likelihood)  # type: ignore[arg-type]
+                export.add(dict(result), result.replayed, result.summed_out, size)
                 return export.converted(result.num_chains)
             kwargs = {**(model_kwargs or {}), **({} if y is None else {"y": y})}
             return _from_fit(
@@ -117,11 +114,18 @@ def _from_fit(
     else:
         known = None if args or kwargs else internals.training_arguments(result)
         call = Call.bind(function, *known or (args, kwargs))
+    required = [
+        n
+        for n, p in parameters_of(function).items()
+        if p.default is p.empty and p.kind == p.POSITIONAL_OR_KEYWORD
+    ]
+    if missing := [name for name in required if name not in call.values]:
+        raise ValueError(f"the model needs the arguments {missing}; pass them after result")
     guide, samples = (result, None) if callable(result) else (None, result)
     source = latent_source(function, call, guide, samples)
     source.trained_on = source.trained_on or call
     model = BoundModel.inspect(function, call, roles, known=source.example, thorough=False)
-    export = _Export(model, data, terms)
+    export = Groups(model, data, terms)
     predictor = Predictor(model, source, keep=export.undrawable)
     size_of_posterior = source.size or size
     stored = source.schedule(size_of_posterior, predictor.stored_names)
@@ -132,162 +136,10 @@ def _from_fit(
     (draws,) = predictor.runner(run, True).map(
         [Job(run, size_of_posterior, stored, (draw_seed(),))]
     )
-    export.add(draws, [*predictor.replayed, *predictor.inferred], size)
+    export.add(draws, [*predictor.replayed, *predictor.inferred], predictor.inferred, size)
     if isinstance(result, pyro.infer.MCMC):
         diverging = torch.zeros(result.num_chains, result.num_samples, dtype=torch.bool)
         for chain, steps in enumerate(internals.divergences(result)):
             diverging[chain, steps] = True
         export.groups["sample_stats"] = {"diverging": diverging.flatten()}
     return export.converted(source.num_chains)
-
-
-class _Export:
-    """Collects the groups of one model and data set.
-
-    Attributes:
-        terms: The observed sites and factors of the likelihood.
-        undrawable: The observed sites that cannot be drawn afresh.
-    """
-
-    def __init__(self, model: BoundModel, data: Values, terms: Collection[str] | None) -> None:
-        structure = self.structure = model.structure
-        self.model, self.observed = model, structure.names("observed")
-        self.data = {name: model.example[name] for name in self.observed} | data
-        self.joint = LogJoint(model, LatentSpace(model, [])).at(model.call, self.data)
-        scorable = [n for n in self.observed if can_score(model.laws.get(n), self.data[n])]
-        self.terms = scorable + [n for n in structure.names("factor") if _is_of_data(structure, n)]
-        if terms is not None:
-            self.terms, known = as_names(terms), scorable + structure.names("factor")
-            if unknown := [name for name in self.terms if name not in known]:
-                raise ValueError(
-                    f"log_likelihood names {unknown}, but the model's terms are {known}"
-                )
-        stuck = {name for name in self.observed if _needs_data(model, name)}
-        self.undrawable = [n for n in self.observed if stuck & {n, *structure.ancestors([n])}]
-        self.dims: dict[str, list[str | None]] = {}
-        for name, site in structure.sites.items():
-            plates = {axis: plate for plate, axis in site.plate_axes.items()}
-            self.dims[name] = [plates.get(axis) for axis in range(len(site.batch_shape))]
-        constants = (
-            structure.arguments.keys()
-            - structure.argument_names("observed")
-            - structure.sites.keys()
-        )
-        self.likelihood_dims: Dims = {}
-        self.groups = {
-            "observed_data": dict(self.data),
-            "constant_data": {n: v for n, v in model.call.tensors.items() if n in constants},
-        }
-
-    def add(self, draws: Values, replayed: Collection[str], num_prior: int) -> None:
-        """Sort the draws of a forward run into groups, and add those that follow from them."""
-        structure = self.structure
-        draws = {n: v for n, v in draws.items() if not n.startswith(RETURN)} or draws
-        draws = {name: value for name, value in draws.items() if name not in self.undrawable}
-        if not replayed:
-            return self._add_prior(draws)
-        known = structure.with_auxiliaries([*replayed, *structure.names("fixed")])
-        random = set(structure.names("latent", "observed"))
-        computed = [name for name in structure.names("deterministic") if name in draws]
-        follows = [n for n in computed if structure.ancestors([n]) & random <= known]
-        posterior = {name: value for name, value in draws.items() if name in (*replayed, *follows)}
-        self.groups["posterior"] = posterior
-        latents = {name: draws[name] for name in replayed if name in draws}
-        needed = structure.ancestors([*self.observed, *self.terms]) & set(structure.names("latent"))
-        if needed <= structure.with_auxiliaries(latents):
-            drawn = [name for name in draws if name in random or name in computed]
-            self.groups["posterior_predictive"] = {n: draws[n] for n in drawn if n not in posterior}
-            with_data = known | set(self.observed)
-            later = [
-                n
-                for n in computed
-                if n not in posterior and structure.ancestors([n]) & random <= with_data
-            ]
-            posterior |= self.joint.derive(latents, later) if latents else {}
-            if self.terms and latents:
-                self._add_likelihood(self.joint.pointwise(latents, self.terms))
-        else:
-            warnings.warn(
-                f"the posterior lacks {sorted(needed - latents.keys())[:5]}, so there is no "
-                "posterior_predictive or log_likelihood",
-                stacklevel=3,
-            )
-        self._draw_prior(num_prior)
-
-    def _draw_prior(self, size: int) -> None:
-        """The prior exists unless it is flat, or is weighted by a factor or a fixed site."""
-        structure = self.structure
-        rest = {n: site for n, site in structure.sites.items() if n not in self.terms}
-        weighted = ignored_weights(
-            dataclasses.replace(structure, sites=rest), (), structure.names("fixed")
-        )
-        if weighted or any(site.is_improper for site in structure.sites.values()):
-            return
-        predictor = Predictor(self.model, LatentSource(), keep=self.undrawable)
-
-        def run(_: Values) -> Values:
-            return predictor.run({}).values
-
-        with internals.validation(False):  # a vague prior may give some impossible runs
-            draws = Runner(run, {}, [self.model.function], "nan")(run, {}, size)
-        is_free = {n: not structure.ancestors([n]) & set(self.undrawable) for n in structure.sites}
-        names = [n for n in draws if is_free.get(n) and not n.startswith(RETURN)]
-        self._add_prior({name: draws[name] for name in names if name not in self.undrawable})
-
-    def _add_prior(self, draws: Values) -> None:
-        self.groups["prior"] = {n: v for n, v in draws.items() if n not in self.observed}
-        self.groups["prior_predictive"] = {n: v for n, v in draws.items() if n in self.observed}
-
-    def _add_likelihood(self, terms: Mapping[str, torch.Tensor]) -> None:
-        """One variable for each site; but a single one if factors or masks split the data.
-
-        The terms within the same plates are then added, and masked-out entries are dropped.
-        """
-        sites = self.structure.sites
-        if not any(sites[name].is_masked or sites[name].role == "factor" for name in terms):
-            self.groups["log_likelihood"] = dict(terms)
-            return
-        rows: dict[object, list[torch.Tensor]] = {}
-        for name, term in terms.items():
-            plates = tuple(sites[name].plates)
-            rows.setdefault((plates, term.shape) if plates else name, []).append(term)
-            if name in self.data and self.data[name].is_floating_point():
-                absent = term[0].isnan().reshape(term.shape[1:] + (1,) * sites[name].event_dim)
-                self.groups["observed_data"][name] = self.data[name].masked_fill(absent, torch.nan)
-        stacks = [torch.stack(own) for own in rows.values()]
-        parts = [
-            own.nansum(0).reshape(own.shape[1], -1)[:, ~own.isnan().all(0).all(0).flatten()]
-            for own in stacks
-        ]
-        title, joined = next(iter(terms)) if len(terms) == 1 else "all", torch.cat(parts, 1)
-        is_whole = len(stacks) == 1 and joined.numel() == stacks[0][0].numel()
-        self.likelihood_dims = {
-            title: self.dims[next(iter(terms))] if is_whole else ["observation"]
-        }
-        self.groups["log_likelihood"] = {
-            title: joined.reshape_as(stacks[0][0]) if is_whole else joined
-        }
-
-    def converted(self, num_chains: int) -> Any:
-        return from_groups(self.groups, self.dims, num_chains, self.likelihood_dims)
-
-
-def _is_of_data(structure: ModelStructure, name: str) -> bool:
-    """Whether a factor is a likelihood term. One number from the latents alone is a prior's."""
-    site = structure.sites[name]
-    reads_observed = set(site.parents) & set(structure.names("observed"))
-    return bool(site.shape or site.arguments or site.outside_sizes or reads_observed)
-
-
-def _needs_data(model: BoundModel, name: str) -> bool:
-    """Whether an observed site has to keep its data: it reads them, or has no sampler."""
-    site, law = model.structure.sites[name], model.laws.get(name)
-    try:
-        with model.running():
-            law and law()
-    except NotImplementedError:
-        return True
-    except Exception as error:
-        if not is_numerical(error):
-            raise
-    return bool(site.reads_data) or site.observes_draws

@@ -15,9 +15,9 @@ from ..execution.runner import Runner, first_success
 from ..execution.vmap import Values
 from .call import Call, Model
 from .handler import Handler
-from .probes import Numbers, Rerun, follow_bounds, probe_numbers
+from .probes import Rerun, follow_bounds, probe_numbers
 from .roles import Roles
-from .rows import ROW_ROLES, likely_outcomes, with_rows
+from .rows import ROW_ROLES, likely_outcomes, with_plated_rows, with_rows
 from .structure import ModelStructure, Names
 from .tracing import Tracer
 
@@ -58,7 +58,7 @@ class BoundModel:
             roles: Roles that the user gave.
             known: Values of latents at which to run; others are drawn from their prior.
             targets: Names the sites whose rows count; by default, the model's outcomes.
-            thorough: Whether to try each density, and each argument that is a plain number.
+            thorough: Whether to try each density, and plain numbers that cannot be data.
             rows: Whether to find the rows.
             subsampled: Whether to leave plates subsampled, where the whole may be too large.
         """
@@ -70,13 +70,20 @@ class BoundModel:
                 trace = _trace(function, call, trace.known, minibatches)
             rerun = Rerun(function, trace, None if subsampled else minibatches)
             follow_bounds(trace, call, rerun)
-            numbers = probe_numbers(trace, call, rerun) if thorough else Numbers({}, {}, {}, [])
+            numbers = probe_numbers(trace, call, rerun, thorough)
             structure = Roles(call, trace, roles, numbers).structure(minibatches, thorough)
             guesses = [targets(structure)] if targets else likely_outcomes(structure)
             for outcomes in filter(None, guesses if rows else []):
                 if not any(site.rows for site in structure.sites.values()):
                     structure = with_rows(structure, call, trace, rerun, outcomes, roles)
-        pinned = [name for name in call.values if roles.get(name) in ROW_ROLES]
+        if rows:
+            unexplained = [] if any(site.rows for site in structure.sites.values()) else guesses[0]
+            structure = with_plated_rows(structure, call, unexplained, roles)
+        pinned = [
+            name
+            for name in call.values
+            if roles.get(name) in ROW_ROLES and name not in structure.names("latent")
+        ]
         if rows and (stray := [name for name in pinned if not structure.arguments[name].has_rows]):
             raise ValueError(f"{stray} cannot be row-aligned: none of {guesses[0]} has those rows")
         return cls(function, call, structure, trace.values, trace.laws)

@@ -1,6 +1,7 @@
 """A model's arguments, by name."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -82,7 +83,9 @@ class Call:
         if not self.originals:
             return
         yield self.with_values({n: as_numbers(n, v) for n, v in self.originals.items()})
-        lists = {name: value for name, value in self.originals.items() if isinstance(value, list)}
+        lists = {
+            name: value for name, value in self.originals.items() if isinstance(value, list | tuple)
+        }
         whole = {name: v for name, v in lists.items() if not self.values[name].is_floating_point()}
         for settings in [*({name: value} for name, value in whole.items()), whole, lists]:
             others = {n: v for n, v in self.originals.items() if n not in settings}
@@ -114,7 +117,8 @@ def parameter_names(model: Model, count: int) -> list[str]:
 
 def _as_tensor(name: str, value: Any) -> Tensor | None:
     """An array, frame or list of numbers as a tensor."""
-    is_list = isinstance(value, list)
+    is_data = isinstance(value, tuple) and all(isinstance(item, float) for item in value)
+    is_list = isinstance(value, list) or is_data
     if isinstance(value, Tensor) or not (is_list or getattr(value, "ndim", 0) > 0):
         return None
     if is_list and (not value or not isinstance(value[0], int | float | list | np.number)):
@@ -135,7 +139,7 @@ def _like(original: Any, tensor: Tensor) -> Any:
         return type(original)(array, columns=original.columns).astype(original.dtypes)
     if hasattr(original, "iloc"):
         return type(original)(array, name=original.name)
-    return array.tolist() if isinstance(original, list) else array
+    return array.tolist() if isinstance(original, list | tuple) else array
 
 
 def leaves(value: Any) -> list[Any]:
@@ -149,13 +153,20 @@ def leaves(value: Any) -> list[Any]:
 
 def are_equal(first: Any, second: Any) -> bool:
     """Whether two arguments hold the same values, whatever their containers and precision."""
-    if isinstance(first, dict | tuple) or (isinstance(first, list) and isinstance(second, list)):
+    if all(isinstance(value, dict | list | tuple) for value in (first, second)):
         ours, theirs = leaves(first), leaves(second)
         return len(ours) == len(theirs) and all(map(are_equal, ours, theirs))
     if first is second or not (hasattr(first, "shape") or hasattr(second, "shape")):
         return first is second or bool(first == second)
     try:
-        a, b = (as_numbers("", value).double().cpu() for value in (first, second))
-    except ValueError:  # text
+        a, b = (as_numbers("", value).cpu() for value in (first, second))
+    except ValueError:  # text, or a container of other things
         return np.array_equal(first, second)
-    return a.shape == b.shape and torch.allclose(a, b, 1e-6, 0, equal_nan=True)
+    if a.shape != b.shape or not a.numel():
+        return a.shape == b.shape
+    # Rounding may differ, but not by as much as timestamps or large codes differ from one another.
+    eps = max((torch.finfo(t.dtype).eps for t in (a, b) if t.is_floating_point()), default=0)
+    a, b = a.double(), b.double()
+    spread = float(b.nan_to_num(0, 0, 0).std(correction=0)) or math.inf
+    is_close = (a - b).abs() <= (8 * eps * b.abs()).clamp(max=1e-3 * spread)
+    return bool((is_close | (a == b) | (a.isnan() & b.isnan())).all())

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+import pyro
 import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor
@@ -162,20 +163,34 @@ class LogJoint:
         }
         return self.encode(self.derive({_TOTAL: fallback, **flat}, list(self.space.sites)))
 
-    def pointwise(self, latents: Values, names: Collection[str]) -> Mapping[str, Tensor]:
-        """These sites' log-densities at stacked latents: unscaled, and NaN where masked out."""
+    def pointwise(self, latents: Values, terms: Mapping[str, Sequence[str]]) -> Values:
+        """Sites' log-densities at stacked latents: unscaled, and NaN where masked out.
+
+        Args:
+            terms: For each site, the discrete latents of its rows to sum out.
+        """
+        summed = [name for names in terms.values() for name in names]
+        nesting = self.model.structure.plate_nesting
+        model = pyro.poutine.enum(self.model.run, -1 - nesting) if summed else self.model.run
 
         def run(inputs: Values) -> Values:
-            handler = self.model.run(inputs | self.given, scored=names, **self._options())
-            result = {}
-            for name in names:
-                result[name] = handler.terms[name].log_prob
-                for mask in (handler.terms[name].mask, internals.own_mask(handler.laws[name])):
+            options = self._options(scored=[*terms, *summed], summed=summed)
+            handler, result = model(inputs | self.given, **options), {}
+            for name, own in terms.items():
+                term = handler.terms[name]
+                result[name] = sum((handler.terms[k].log_prob for k in own), term.log_prob)
+                if own:
+                    shape = self.model.structure.sites[name].batch_shape
+                    result[name] = result[name].reshape(-1, *shape).logsumexp(0)
+                for mask in (term.mask, internals.own_mask(handler.laws[name])):
                     if mask is not None and torch.as_tensor(mask).dim() <= result[name].dim():
                         result[name] = torch.where(torch.as_tensor(mask), result[name], torch.nan)
             return result
 
-        return self._map(("pointwise", *names), run, latents)
+        inputs = {name: value for name, value in latents.items() if name not in summed}
+        return self._map(
+            ("pointwise", *terms), run, {_TOTAL: next(iter(latents.values()))} | inputs
+        )
 
     def _map(self, job: object, run: Run, inputs: Values) -> Values:
         key = job, self.subsampled, *(value.shape for value in self.given.values())

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple, NoReturn
 
 from ..execution.runner import first_success
+from ..execution.vmap import Values
 from ..seeding import seeded
 from .call import Call, Model, are_equal, leaves
 from .dataflow import tensors_in
@@ -21,11 +22,18 @@ class Rerun:
             n: trace.values[n] for n, own in trace.nodes.items() if own.kind == "latent"
         }
 
-    def __call__(self, call: Call, afresh: bool = False) -> Tracer | None:
-        """The trace, or None if the model fails there."""
-        known = {} if afresh else self.latents
+    def __call__(
+        self, call: Call, afresh: bool = False, data: Values | None = None
+    ) -> Tracer | None:
+        """The trace, or None if the model fails there. Observed sites may be given other `data`."""
+
+        def attempt() -> Tracer:
+            tracer = Tracer({} if afresh else self.latents, self.minibatches)
+            tracer.given = data or {}
+            return tracer.run(self.function, call)
+
         try:
-            return first_success(lambda: Tracer(known, self.minibatches).run(self.function, call))
+            return first_success(attempt)
         except Exception:
             return None
 
@@ -70,15 +78,15 @@ class _Untouchable:
     __bool__ = __eq__ = __ne__ = __hash__ = __array__ = _refuse
 
 
-def probe_numbers(trace: Tracer, call: Call, rerun: Rerun) -> Numbers:
-    """Change each number in turn, and see what follows."""
+def probe_numbers(trace: Tracer, call: Call, rerun: Rerun, thorough: bool) -> Numbers:
+    """Change each number in turn, and see what follows; unless `thorough`, only for data."""
     found, tensors = Numbers({}, {}, {}, []), {id(leaf) for leaf in leaves(call.values)}
-    untraced = [
-        name
+    untraced = {
+        name: trace.values[name]
         for name, node in trace.nodes.items()
         if node.kind == "observed" and not any(id(source.root) in tensors for source in node.data)
-    ]
-    for name in call.opaque:
+    }
+    for name in (name for name in call.opaque if thorough or untraced or name in trace.nodes):
         others = {other: value for other, value in call.originals.items() if other != name}
         if rerun(replace(call, originals=others).with_values({name: _Untouchable()})):
             found.idle.append(name)
@@ -86,22 +94,20 @@ def probe_numbers(trace: Tracer, call: Call, rerun: Rerun) -> Numbers:
             value, pair = call.values[name], []
             for number in (value, value + 1 if abs(value) < 10 else value - value // 2):
                 with seeded(0):
-                    pair.append(rerun(call.with_values({name: number})))
+                    pair.append(rerun(call.with_values({name: number}), data=untraced))
             if pair[0] and pair[1]:
                 _compare(name, pair[0], pair[1], untraced, found)
     return found
 
 
-def _compare(number: str, first: Tracer, second: Tracer, sites: list[str], found: Numbers) -> None:
-    """Laws that change before the number is observed have read it outside `obs=`."""
+def _compare(number: str, first: Tracer, second: Tracer, data: Values, found: Numbers) -> None:
+    """Both runs went on with the same data, so a law that differs has read the number itself."""
     for bound in _moved_bounds(first, second):
         found.bounds[bound] = (*found.bounds.get(bound, ()), number)
-    readers, is_seen = [], False
-    for name in (name for name in first.nodes if name in second.nodes):
-        laws = [list(tensors_in(trace.laws.get(name))) for trace in (first, second)]
-        readers += [name] * (not is_seen and not are_equal(*laws))
-        data = [trace.nodes[name].observation for trace in (first, second)]
-        if name in sites and not are_equal(*data):
-            found.observed[name] = (*found.observed.get(name, ()), number)
-            found.read.update(dict.fromkeys(readers, (name,)))
-            is_seen = True
+    for name in data.keys() & first.nodes.keys() & second.nodes.keys():
+        if are_equal(first.nodes[name].observation, second.nodes[name].observation):
+            continue
+        found.observed[name] = (*found.observed.get(name, ()), number)
+        for reader in first.laws.keys() & second.laws.keys():
+            if not are_equal(*(list(tensors_in(trace.laws[reader])) for trace in (first, second))):
+                found.read[reader] = (*found.read.get(reader, ()), name)

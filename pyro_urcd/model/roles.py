@@ -84,7 +84,11 @@ class Roles:
         roles: dict[str, Any] = {}
         for name, node in self.nodes.items():
             roles[name] = node.kind
-            if self.given.get(name) in _ALLOWED[node.kind]:
+            # Where data share their site's name, it is the argument that can be fixed.
+            is_argument = node.kind == "observed" and name in self.call.values
+            if self.given.get(name) in _ALLOWED[node.kind] and not (
+                is_argument and self.given[name] == "fixed"
+            ):
                 roles[name] = self.given[name].replace("row-aligned", "latent")
             elif node.kind == "conditioned":  # a parameter of later sites, or else data
                 is_parameter = name in needed or (name in used and not self.parents[name])

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from .call import Call
+from .call import Call, leaves
 from .probes import Rerun
 from .structure import ModelStructure, Names, Site, select_rows
 from .tracing import Tracer
@@ -147,3 +147,21 @@ def _rows_by_size(
             is_unsure = not is_sure and site.role == "latent"
             found[name] = site._replace(rows=names, row_axis=axis, is_unsure=is_unsure)
     return found
+
+
+def with_plated_rows(
+    structure: ModelStructure, call: Call, outcomes: Collection[str], roles: Mapping[str, str]
+) -> ModelStructure:
+    """Where no array holds the rows, but a dict or a count might, the outcomes' plates do."""
+    sites = dict(structure.sites)
+    plated = [sites[name] for name in outcomes if sites[name].plates]
+    sizes = {site.shape[axis] for site in plated for axis in site.plate_axes.values()}
+    items = leaves(call.values)
+    may_hold_rows = len(items) > 2 * len(call.values) or any(getattr(v, "ndim", 0) for v in items)
+    may_hold_rows |= bool(sizes & set(call.numbers.values()))
+    for name, site in sites.items():
+        is_plated = may_hold_rows and any(site.plates == outcome.plates for outcome in plated)
+        is_declared = site.role == "latent" and roles.get(name) == "row-aligned" and site.shape
+        if not site.has_rows and (is_declared or (is_plated and roles.get(name) != "latent")):
+            sites[name] = site._replace(row_axis=min(site.plate_axes.values(), default=0))
+    return replace(structure, sites=sites)

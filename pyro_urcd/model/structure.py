@@ -31,7 +31,7 @@ class Site(NamedTuple):
         holder: The argument that is that value, just as it is.
         observes_draws: Whether that value was computed from other sites.
         auxiliary_of: The site that a reparameteriser made this one for.
-        rows: The arguments with whose rows it grows.
+        rows: The arguments with whose rows it grows. It may have rows that no array holds.
         row_axis: The axis that grows; None if a loop makes one such site for each row.
         is_unsure: Whether only a size suggests that it has rows.
     """
@@ -63,6 +63,10 @@ class Site(NamedTuple):
     @property
     def batch_shape(self) -> torch.Size:
         return torch.Size(self.shape[: len(self.shape) - self.event_dim])
+
+    @property
+    def has_rows(self) -> bool:
+        return bool(self.rows) or self.row_axis is not None
 
     @property
     def bounds_from(self) -> Names:
@@ -225,7 +229,7 @@ def select_rows(call: Call, names: Iterable[str], rows: Tensor) -> Call:
 
 def _site_cells(site: Site) -> tuple[str, ...]:
     notes = {
-        f"{'perhaps ' * site.is_unsure}row-aligned": site.rows,
+        f"{'perhaps ' * site.is_unsure}row-aligned": site.has_rows,
         "masked": site.is_masked,
         "scaled": site.is_scaled,
         "improper": site.is_improper,

@@ -69,7 +69,7 @@ class Predictor:
         wanted = [name for name in self.offered if name not in self.resample]
         self.replayed = self._without_new_rows(wanted)
         self.covered = structure.with_auxiliaries(self.replayed)
-        self._enumerations = self._plan_enumerations() if source.example else []
+        self._enumerations = self._plan_enumerations() if self.keep or not source.is_prior else []
         self.inferred = [name for stage in self._enumerations for name in stage.used]
         self.covered |= set(self.inferred)
 
@@ -79,8 +79,12 @@ class Predictor:
         latents = structure.names("latent")
         stand_ins = {structure.sites[name].auxiliary_of for name in latents if name in example}
         named = latents + [name for name in structure.reparameterized() if name not in stand_ins]
+        if self.source.has_outcomes:
+            named = list(
+                structure.ancestors(structure.names("latent", "observed", "factor")) & {*named}
+            )
         offered = [name for name in structure.sites if name in example and name in named]
-        if self.source.example and latents and not offered:
+        if self.source.example and named and not offered:
             raise ValueError(
                 f"the posterior holds {list(example)}, none of the model's latents {latents}"
             )
@@ -91,23 +95,27 @@ class Predictor:
         if self.targets or self.source.trained_on is None:
             return False if self.targets else None
         trained, given = self.source.trained_on.values, self.model.call.values
-        known = [n for n in self.structure.sites[name].rows if trained.get(n) is not None]
+        names = (self.structure.resizable and self.structure.sites[name].rows) or given
+        known = [n for n in names if trained.get(n) is not None and given[n] is not None]
         return all(are_equal(trained[n], given[n]) for n in known) if known else None
 
     def _is_computed(self, name: str) -> bool:
         """Whether the guide computes a latent from whichever rows it is given."""
         site, read = self.structure.sites[name], self.source.arguments_read(name)
-        if not read & set(site.rows) or fitted_to(self.source.example[name], site.shape) is None:
+        if (
+            not read & set(site.rows or read)
+            or fitted_to(self.source.example[name], site.shape) is None
+        ):
             return False
-        if read & set(self.structure.argument_names("observed")):
-            return not self.targets  # new rows come without their outcomes
+        if self.targets and read & set(self.structure.argument_names("observed")):
+            return False  # new rows come without their outcomes
         return site.row_axis is None or self.source.follows_rows(name, site.rows)
 
     def _without_new_rows(self, wanted: list[str]) -> list[str]:
         """Leave out the latents of training rows, unless these are those rows."""
         replayed, doubtful = [], []
         for name in wanted:
-            if not self.structure.sites[name].rows or name in self.keep:
+            if not self.structure.sites[name].has_rows or name in self.keep:
                 replayed.append(name)
             elif self._is_computed(name):
                 replayed.append(name)
@@ -117,7 +125,7 @@ class Predictor:
             elif not self.targets:
                 more = self._added_rows(name)
                 doubtful += [name] * (more == 0)
-                self._extensible += [name] * (more > 0)
+                self._extensible += [name] * (more > 0 or self._are_first_rows(name))
         if doubtful:
             shown = f"{doubtful[:3]}".replace("]", ", …]" if doubtful[3:] else "]")
             raise ValueError(
@@ -139,13 +147,22 @@ class Predictor:
             s.statement == site.statement and n not in self.offered for n, s in sites.items()
         )
 
+    def _are_first_rows(self, name: str) -> bool:
+        trained, given = self.source.trained_on, self.model.call.tensors
+        rows = self.structure.sites[name].rows
+        pairs = [(given[n], trained.tensors[n]) for n in rows if trained and n in trained.tensors]
+        return bool(pairs) and all(are_equal(new, old[: len(new)]) for new, old in pairs)
+
     def _plan_enumerations(self) -> list[_Enumeration]:
         """Summed-out latents are drawn given the training data if known, else given these."""
         structure, sites = self.structure, self.structure.sites
         lacking = structure.needed() - self.covered - self.resample - set(self.offered)
+        lacking &= self.keep if self.source.is_prior else lacking
         missing = [name for name in sites if name in lacking and sites[name].is_enumerable]
         same = [
-            n for n in missing if not sites[n].rows or n in self.keep or self._has_training_rows(n)
+            n
+            for n in missing
+            if not sites[n].has_rows or n in self.keep or self._has_training_rows(n)
         ]
         stages: list[_Enumeration] = []
         trained = self.model
@@ -218,7 +235,8 @@ class Predictor:
                 return torch.cat([first.to(fresh), fresh], axis)
         raise ValueError(
             f"the posterior gives {name!r} shape {tuple(value.shape)}, but the model wants "
-            f"{tuple(shape)}; for new groups, pass resample=[{name!r}]"
+            f"{tuple(shape)}; for new groups, pass resample=[{name!r}]. For some of the old "
+            "ones, or for many short chains, select or flatten the draws first"
         )
 
     def runner(self, run: Run, vectorize: bool) -> Runner:
@@ -240,7 +258,11 @@ class Predictor:
         earlier = (
             set(order[: order.index(observed[-1])] if observed else order) & structure.needed()
         )
-        uncovered = [name for name in missing if name in earlier and not sites[name].rows]
+        uncovered = [
+            n
+            for n in missing
+            if n in earlier and (not sites[n].has_rows or self._has_training_rows(n))
+        ]
         messages = {
             f"{self._extensible} belong to the training rows, and were redrawn from their prior. "
             "Pass them as keep= if these rows begin with the training rows, or as resample= if "

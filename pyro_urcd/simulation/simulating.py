@@ -36,6 +36,7 @@ class Simulation(Mapping[str, Tensor]):
         vectorized: Whether the draws ran together, rather than one at a time.
         reason: Why, or why not.
         replayed: The latents that came from the posterior, with those that it had summed out.
+        summed_out: Those last ones, which were drawn given the data.
         num_chains: The number of chains that the draws come from, one after another.
     """
 
@@ -43,6 +44,7 @@ class Simulation(Mapping[str, Tensor]):
     vectorized: bool
     reason: str
     replayed: tuple[str, ...]
+    summed_out: tuple[str, ...]
     num_chains: int
     model: BoundModel | None
     roles: Mapping[str, str] = field(default_factory=dict)
@@ -132,7 +134,7 @@ def simulate(
             source = latent_source(model, call, guide, posterior_samples)
             known = source.example
             bound = BoundModel.inspect(
-                model, call, roles, known=known, thorough=False, rows=bool(known)
+                model, call, roles, known=known, thorough=False, rows=not source.is_prior
             )
             structure = bound.structure
             if unknown := [name for name in wanted if name not in structure.sites]:
@@ -169,6 +171,7 @@ def simulate(
         runner.vectorized,
         runner.obstacle or "the model runs under torch.vmap",
         tuple(name for name in structure.sites if name in predictor.covered - unused),
+        tuple(predictor.inferred),
         source.num_chains if size == source.size else 1,
         bound.with_obstacle(runner.obstacle),
         roles,

@@ -6,6 +6,7 @@ from typing import Any
 
 import pyro
 import torch
+from pyro.poutine.guide import GuideMessenger
 from torch import Tensor, nn
 
 from ..data.arrays import as_numbers, narrow_columns, require_finite
@@ -24,6 +25,7 @@ class LatentSource:
         example: One draw of every latent that it has.
         size: The number of stored draws, if there are any, in `num_chains` equal runs.
         trained_on: The arguments that it was fitted to, if they are known.
+        has_outcomes: Whether it also draws unobserved outcomes, as a messenger guide does.
         code: The user's objects that run in each draw.
     """
 
@@ -32,7 +34,12 @@ class LatentSource:
         self.size: int | None = None
         self.num_chains = 1
         self.trained_on: Call | None = None
+        self.has_outcomes = False
         self.code: list[object] = []
+
+    @property
+    def is_prior(self) -> bool:
+        return not self.example and not self.code
 
     def match(self, model: BoundModel) -> None:
         """Adapt to the sites of the model that it is to serve."""
@@ -59,7 +66,7 @@ class StoredDraws(LatentSource):
 
     def __init__(self, samples: Mapping[str, Any]) -> None:
         super().__init__()
-        if not isinstance(samples, Mapping):
+        if not hasattr(samples, "items"):
             raise TypeError(
                 f"posterior_samples must be a dict of draws, got {type(samples).__name__}"
             )
@@ -91,7 +98,12 @@ class StoredDraws(LatentSource):
                 samples[name] = self.originals[name].double()
         leading = {samples[name].shape[:2] for name in own}
         has_spare_axis = all(samples[name].dim() > len(sites[name].shape) + 1 for name in own)
-        if has_spare_axis and len(leading) == 1 and leading.pop()[1] > 1:
+        # Chains are long and few, unlike the draws of a site that has the wrong shape.
+        if (
+            has_spare_axis
+            and len(leading) == 1
+            and max(len(samples[own[0]]), 2) <= leading.pop()[1]
+        ):
             self.num_chains = len(samples[own[0]])
             samples = {name: samples[name].flatten(0, 1) for name in own}
         self._use(samples)
@@ -129,7 +141,7 @@ class GuideDraws(LatentSource):
                 "was pyro.clear_param_store() called after training?"
             )
         self.example = {n: self.guide.example[n] for n in self.guide.structure.names("latent")}
-        self.code = [guide]
+        self.code, self.has_outcomes = [guide], isinstance(guide, GuideMessenger)
 
     def draw(self, stored: Values, call: Call | None = None) -> Values:
         return self.guide.run({}, call, recorded=self.example).values
@@ -141,7 +153,7 @@ class GuideDraws(LatentSource):
 
     def follows_rows(self, name: str, rows: Collection[str]) -> bool:
         call = self.guide.call
-        size = max(len(call.tensors.get(argument, ())) for argument in rows)
+        size = max((len(call.tensors.get(argument, ())) for argument in rows), default=0)
         try:
             grown = self.draw({}, select_rows(call, rows, torch.arange(size + 1) % size))
         except Exception:
@@ -182,6 +194,8 @@ def latent_source(model: Model, call: Call, guide: Model | None, samples: Any) -
         source.trained_on = Call.bind(model, *arguments)
     elif isinstance(fitted := getattr(samples, "model", None), BoundModel):
         source.trained_on = fitted.call
+    elif getattr(guide, "is_amortized", False):
+        source.trained_on = call
     return source
 
 

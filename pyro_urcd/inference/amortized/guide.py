@@ -46,6 +46,7 @@ class AmortizedGuide(nn.Module):
     """
 
     history: History
+    is_amortized = True  # it gives the posterior for whichever data it is called with
 
     def __init__(
         self, joint: LogJoint, scaling: LatentScaling, datasets: DataLayout, estimator: Estimator

@@ -125,6 +125,7 @@ class AutoMixture(AutoGuide):
             bound = BoundModel.restore(model, call, self.recorded.structure, known)
         arguments = self.recorded.encoder_arguments if self.recorded else {}
         self.encoded = {n: EncodedSite(bound, sites[n], arguments.get(n)) for n in encoders}
+        self._space = LatentSpace(bound, [name for name in sites if name not in encoders])
         refuse_unsupported(bound.structure, sites, encoders)
         self.encoders = nn.ModuleList()
         for name, site in self.encoded.items():
@@ -134,7 +135,6 @@ class AutoMixture(AutoGuide):
             self.encoders.append(own)
         if self.encoded and self._owner.create_plates is None:
             self._owner.create_plates = self.row_plates
-        self._space = LatentSpace(bound, [name for name in sites if name not in encoders])
         self._initial = {name: known[name] for name in self._space.sites}
         self.bound = bound
         self._start(bound, known)

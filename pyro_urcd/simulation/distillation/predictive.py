@@ -12,7 +12,7 @@ from ...internals import validated_as_usual
 from ...model import ModelStructure
 from ...nn import ConditionalMixture
 from ...training.law_training import build_law, train_law
-from .domain import Domain
+from .domain import Domain, ForScoring
 from .report import DistillationReport
 from .task import Task
 from .uncertainty import INNER, MEAN, NOISE, Moments, PositiveMeans, Uncertainty
@@ -55,9 +55,10 @@ class PredictiveLaw(ConditionalMixture):
     def forward(self, *args: Any, extrapolate: bool | None = None, **kwargs: Any) -> Any:
         values = self.signature.bind(args, kwargs)
         numbers, codes = self.raw_features(values)
-        if not (self.extrapolate if extrapolate is None else extrapolate):
-            self.domain.check(numbers, self.signature)
-        return validated_as_usual(self.law_at(self.scaled(numbers, codes), values))
+        is_free = self.extrapolate if extrapolate is None else extrapolate
+        problem = None if is_free else self.domain.check(numbers, self.signature)
+        law = validated_as_usual(self.law_at(self.scaled(numbers, codes), values))
+        return law if problem is None else ForScoring(law, problem)
 
     def remember(self, values: Sequence[Any], used: Tensor | None = None) -> None:
         self.domain.include(self.raw_features(values)[0], first=not len(self.training_inputs.rows))

@@ -150,7 +150,7 @@ class Task:
                     f"{name!r} has as many values as there are rows. If it has one for each row, "
                     f"pass resample=[{name!r}]; if all rows share it, roles={{{name!r}: 'latent'}}"
                 )
-            is_shared = name in predictor.replayed and not site.rows
+            is_shared = name in predictor.replayed and not site.has_rows
             if is_shared and predictor.source.arguments_read(name) & set(self.rows):
                 raise ValueError(
                     f"guide computes {name!r} from the rows, so it changes with them; pass its "

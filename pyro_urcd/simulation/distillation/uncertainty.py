@@ -58,7 +58,7 @@ class Moments:
         is_computed = not structure.sites[targets[0]].support
         self.is_classifier = self.has_labels or (is_simplex and is_computed)
         latents = {*structure.names("latent"), *predictor.replayed} - set(targets)
-        self.parameters = {name for name in latents if not structure.sites[name].rows}
+        self.parameters = {name for name in latents if not structure.sites[name].has_rows}
         # Latents of single rows and earlier outcomes are noise too, and must be averaged out.
         is_noisy = bool(structure.ancestors(targets) - self.parameters - predictor.fixed)
         lacking = {name for name in targets if not _has_moments(laws.get(name))}
