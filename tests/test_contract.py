@@ -143,9 +143,21 @@ def test_samples_match_the_density(build):
         expected = 4000 * law.log_prob(values).exp()
         assert expected.sum() > 3960
         assert stats.chi2.sf(((counts - expected) ** 2 / (expected + 1)).sum(), len(values)) > 1e-4
-    else:
-        points = draws[:, :2] if law.event_shape else draws
-        assert auto_goodness_of_fit(points, law.log_prob(draws).exp()) > 1e-4
+    elif law.event_shape.numel() == 1:
+        assert auto_goodness_of_fit(draws, law.log_prob(draws).exp()) > 1e-4
+    else:  # counts in 4 × 4 cells and outside them, against the density's integrals
+        low, high = law.sample((1000,))[:, :2].quantile(torch.tensor([0.1, 0.9]).double(), 0)
+        steps = (torch.arange(400).double() + 0.5) / 400
+        grid = low + (high - low) * torch.cartesian_prod(steps, steps)
+        if law.event_shape == (3,):
+            grid = torch.cat([grid, 1 - grid.sum(1, keepdim=True)], 1)
+        inside, density = law.support.check(grid), torch.zeros(len(grid)).double()
+        density[inside] = law.log_prob(grid[inside]).exp()
+        mass = density.reshape(4, 100, 4, 100).mean((1, 3)).flatten() * (high - low).prod() / 16
+        box = torch.stack([low, high], 1).flatten().tolist()
+        counts = torch.histogramdd(draws[:, :2], [4, 4], range=box).hist.flatten()
+        counts, expected = (torch.cat([n, 4000 - n.sum()[None]]) for n in (counts, 4000 * mass))
+        assert stats.chi2.sf(((counts - expected) ** 2 / (expected + 1)).sum(), 16) > 1e-5
 
 
 @pytest.mark.parametrize("layout", ["shared", "crossed"])

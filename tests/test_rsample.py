@@ -44,19 +44,19 @@ def test_gradient_of_a_quadratic(form, size):
     if form in ("full", "whitening"):
         leaves[2] = leaves[2][:, :size].detach().requires_grad_()
     law = FORMS[form](*leaves)
-    if law.event_shape:
-        got, want = (
-            law.rsample((200_000,)).sum(-1).square().mean(),
-            law.covariance_matrix.sum() + law.mean.sum() ** 2,
+    variance = law.covariance_matrix.sum() if law.event_shape else law.variance
+
+    def gradient(value):
+        return torch.cat(
+            [g.flatten() for g in torch.autograd.grad(value, leaves, retain_graph=True)]
         )
-    else:
-        got, want = law.rsample((200_000,)).square().mean(), law.variance + law.mean**2
-    for a, b in zip(
-        torch.autograd.grad(got, leaves, retain_graph=True),
-        torch.autograd.grad(want, leaves),
-        strict=True,
-    ):
-        assert_close(a, b, rtol=0.03, atol=0.02 * (1 + b.abs().max().item()))
+
+    want = gradient(variance + law.mean.sum() ** 2)
+    draws = (law.rsample((10_000,)).reshape(10_000, -1) for _ in range(20))
+    got = torch.stack([gradient(batch.sum(-1).square().mean()) for batch in draws])
+    error = got.std(0) / 20**0.5
+    assert ((got.mean(0) - want).abs() < 6 * error + 1e-4).all()
+    assert error.max() < 0.02 * (1 + want.abs().max())
 
 
 @pytest.mark.parametrize("form", ["diagonal", "full"])
