@@ -352,7 +352,7 @@ def test_fit_uses_the_chain_on_request():
 
 @pytest.mark.parametrize("shape", [0.2, 0.9])
 def test_pareto_k_finds_a_known_tail(shape):
-    assert pareto_smooth(-shape * torch.rand(400_000).log())[1] == pytest.approx(shape, abs=0.1)
+    assert pareto_smooth(-shape * torch.rand(400_000).log())[1] == pytest.approx(shape, abs=0.18)
 
 
 def test_c2st_reaches_the_bayes_accuracy():

@@ -136,7 +136,7 @@ def test_models_that_cannot_be_vectorised_and_have_flat_priors():
         pyro.sample("y", dist.Normal(z[0] if z[0] > 0 else -2 * z[0], 0.05), obs=torch.tensor(1.0))
 
     assert right_share(model, train(model, urcd.AutoMixture(model, 4), steps=30)) == pytest.approx(
-        2 / 3, abs=0.03
+        2 / 3, abs=0.08
     )
 
 

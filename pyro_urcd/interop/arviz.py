@@ -127,6 +127,10 @@ def _from_fit(
     model = BoundModel.inspect(function, call, roles, known=source.example, thorough=False)
     export = Groups(model, data, terms)
     predictor = Predictor(model, source, keep=export.undrawable)
+    if predictor.offered and not predictor.replayed:
+        raise ValueError(
+            f"{predictor.offered} were fitted to other rows; pass the training arguments"
+        )
     size_of_posterior = source.size or size
     stored = source.schedule(size_of_posterior, predictor.stored_names)
 

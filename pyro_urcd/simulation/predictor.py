@@ -124,7 +124,8 @@ class Predictor:
                 replayed.append(name)
             elif not self.targets:
                 more = self._added_rows(name)
-                doubtful += [name] * (more == 0)
+                own_name = self.structure.sites[name].auxiliary_of or name
+                doubtful += [own_name] * (more == 0 and own_name not in doubtful)
                 self._extensible += [name] * (more > 0 or self._are_first_rows(name))
         if doubtful:
             shown = f"{doubtful[:3]}".replace("]", ", …]" if doubtful[3:] else "]")

@@ -1,6 +1,6 @@
 """`amortize`: a network from data sets to posteriors."""
 
-from .amortizing import amortize
 from .guide import AmortizedGuide
+from .training import amortize
 
 __all__ = ["AmortizedGuide", "amortize"]

@@ -23,7 +23,7 @@ from ...sampling.modes import Gaussians
 from ...seeding import seeded
 from ..deltas import declare
 from .by_component import Scored, score_components, weight_gain
-from .encoded import EncodedSite
+from .local_latents import EncodedSite
 from .parameters import EncodedMixture, GlobalMixture
 from .start import refuse_unsupported, search
 from .summaries import NUM_DRAWS, drawn_quantiles, medians, quantiles_of
