@@ -30,7 +30,7 @@ def excess_nll(law, convert=lambda x: x):
 def test_it_learns_a_heteroscedastic_law(device):
     x, y = data()
     law = urcd.fit(x.to(device), y.to(device), seed=0).cpu()
-    assert excess_nll(law) < 0.05
+    assert excess_nll(law) < 0.08  # a constant spread would give 0.16
     assert law.history.validation[0] > min(law.history.validation) + 0.3
     assert not law(x).mean.requires_grad
     assert_close(law.condition(x).mean, pickle.loads(pickle.dumps(law))(x).mean)

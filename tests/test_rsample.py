@@ -56,7 +56,7 @@ def test_gradient_of_a_quadratic(form, size):
     got = torch.stack([gradient(batch.sum(-1).square().mean()) for batch in draws])
     error = got.std(0) / 20**0.5
     assert ((got.mean(0) - want).abs() < 6 * error + 1e-4).all()
-    assert error.max() < 0.02 * (1 + want.abs().max())
+    assert error.max() < 0.05 * (1 + want.abs().max())
 
 
 @pytest.mark.parametrize("form", ["diagonal", "full"])

@@ -247,6 +247,7 @@ def test_workers_see_this_process_and_never_repeat_one_another(backend, tmp_path
 
 
 def test_fresh_workers_get_edited_globals_and_settings(tmp_path, monkeypatch):
+    urcd.simulate(lambda: np.random.rand(), num_samples=100, n_jobs=2)  # starts the workers
     (tmp_path / "imported_afresh.py").write_text(LIBRARY)
     monkeypatch.syspath_prepend(tmp_path)
     library = importlib.import_module("imported_afresh")

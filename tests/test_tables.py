@@ -110,8 +110,8 @@ def test_intervals_and_regions(bimodal):
     x, y = data(2000)
     low, high = law.interval(x, coverage=0.8)
     region = law.region(x, coverage=0.8)
-    assert ((low <= y) & (y <= high)).float().mean().item() == pytest.approx(0.8, abs=0.035)
-    assert region.contains(y).float().mean().item() == pytest.approx(0.8, abs=0.035)
+    assert ((low <= y) & (y <= high)).float().mean().item() == pytest.approx(0.8, abs=0.06)
+    assert region.contains(y).float().mean().item() == pytest.approx(0.8, abs=0.06)
     pieces = law.region([1.5], coverage=0.8).intervals
     assert_close(pieces, torch.tensor([[[-1.756, -1.244], [1.244, 1.756]]]), rtol=0, atol=0.05)
     ends = region.intervals

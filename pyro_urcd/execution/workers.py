@@ -111,9 +111,11 @@ def _packed(chunks: dict[int, Chunk], code: Sequence[object]) -> dict[int, bytes
             raise TypeError(message) from error
 
 
-def _work(index: int, packed: bytes) -> tuple[int, bytes]:
+def _work(index: int, packed: bytes, path: list[str]) -> tuple[int, bytes]:
     TURN.lock = _WORKER_LOCK  # a worker may be a thread of the caller, who holds the usual one
     with seeded(0), contextlib.ExitStack() as stack:
+        # A worker from an earlier call lacks the folders added to the path since.
+        stack.enter_context(replaced(sys, "path", list(dict.fromkeys(sys.path + path))))
         chunk, code, (dtype, settings), parameters, data = pickle.loads(packed)
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(dtype)
@@ -151,7 +153,7 @@ def spread(
     while pending:
         # Packed here, because joblib would do it in a thread while this one runs the model.
         packed = _packed(dict(list(pending.items())[:count]), code)
-        tasks = [joblib.delayed(_work)(*item) for item in packed.items()]
+        tasks = [joblib.delayed(_work)(*item, sys.path) for item in packed.items()]
         try:
             for index, result in joblib.Parallel(n_jobs, return_as=return_as, batch_size=1)(tasks):
                 draws, deaths = pickle.loads(result), 0
