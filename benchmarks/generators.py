@@ -34,7 +34,10 @@ def targets():
         # A mode is found if the mass within two deviations of it is at least half of the true mass.
         own, true = ((torch.cdist(d.sample((20_000,)), means) < 0.2).sum(0) for d in (law, truth))
         distance, floor = (
-            sum(urcd.wasserstein(d.sample((2000,)), truth.sample((2000,))).item() for _ in range(5))
+            sum(
+                urcd.wasserstein(d.sample((2000,)), truth.sample((2000,)), event_dim=1).item()
+                for _ in range(5)
+            )
             / 5
             for d in (law, truth)
         )

@@ -136,7 +136,7 @@ def vector_wasserstein(n):
 
     p, q = np.random.randn(2, n, 3)
     return [
-        lambda: urcd.wasserstein(p, q),
+        lambda: urcd.wasserstein(p, q, event_dim=1),
         lambda: ot.emd2([], [], ot.dist(p, q, "euclidean"), numItermax=10**9),
     ]
 

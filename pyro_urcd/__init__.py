@@ -13,6 +13,7 @@ from .nn import (
     Generators,
     MovingAtoms,
     MovingGaussians,
+    NearbyAtoms,
 )
 from .simulation import distill, read_folder, simulate
 from .training import fit, fit_generator, fit_medoids, objectives
@@ -29,6 +30,7 @@ __all__ = [
     "Generators",
     "MovingAtoms",
     "MovingGaussians",
+    "NearbyAtoms",
     "Pushforward",
     "SoftmaxMixture",
     "amortize",

@@ -1,5 +1,6 @@
 """The container of a saved file: tensors in safetensors, and a JSON description in its header."""
 
+import hashlib
 import json
 import math
 import os
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 FORMAT = 2
-_KEY = "pyro_urcd"
+_KEY, _CHECKSUM = "pyro_urcd", "sha256"
 
 
 class Writer:
@@ -44,11 +45,21 @@ class Writer:
         )
 
 
+def _checksum(header: str, tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256(header.encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        if tensor.numel():
+            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
 def write(path: str | os.PathLike[str], description: dict[str, Any]) -> None:
     """Replace the file at once, so that a crash leaves the old one whole."""
     writer, target = Writer(), Path(path).resolve()
     header = json.dumps({"format": FORMAT, "content": writer.value(description)})
-    content = safetensors.torch.save(writer.tensors, {_KEY: header})
+    metadata = {_KEY: header, _CHECKSUM: _checksum(header, writer.tensors)}
+    content = safetensors.torch.save(writer.tensors, metadata)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as folder:
         draft = Path(folder, target.name)
         with draft.open("wb") as file:
@@ -66,23 +77,27 @@ def read(path: str | os.PathLike[str], device: torch.device | str = "cpu") -> tu
         raise FileNotFoundError(f"path {os.fspath(path)!r} is not a file")
     try:
         with safetensors.safe_open(os.fspath(path), "pt") as file:
-            header = json.loads((file.metadata() or {})[_KEY])
-            tensors = {name: file.get_tensor(name).to(device, copy=True) for name in file.keys()}  # noqa: SIM118
+            metadata = file.metadata() or {}
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        header = json.loads(metadata[_KEY])
         version = int(header["format"])
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise ValueError(
-            f"{os.fspath(path)!r} is truncated, or was not saved by pyro_urcd"
+            f"{os.fspath(path)!r} is damaged or truncated, or was not saved by pyro_urcd"
         ) from error
     if version > FORMAT:
         raise ValueError(
             f"{os.fspath(path)!r} has format {version}, but this version reads up to {FORMAT}; "
             "upgrade pyro_urcd"
         )
+    is_checked = version > 1 or _CHECKSUM in metadata  # format 1 has no checksum
+    if is_checked and metadata.get(_CHECKSUM) != _checksum(metadata[_KEY], tensors):
+        raise ValueError(f"{os.fspath(path)!r} is damaged: its checksum does not match")
 
     def value(item: Any) -> Any:
         match item:
             case {"tensor": name}:
-                return tensors[name]
+                return tensors[name].to(device)
             case {"dict": pairs}:
                 return {value(key): value(own) for key, own in pairs}
             case {"tuple": items}:

@@ -179,6 +179,11 @@ def training_arguments(fitted: Any) -> tuple[tuple[Any, ...], dict[str, Any]] | 
     return (first["args"], first["kwargs"]) if first else None
 
 
+def forget_training_arguments(guide: Any) -> None:
+    """Make `training_arguments` give None for an autoguide."""
+    guide.prototype_trace.remove_node("_INPUT")
+
+
 def divergences(mcmc: Any) -> list[list[int]]:
     """For each chain, the draws that diverged. `mcmc.diagnostics()` would also compute R-hat."""
     return [(chain or {}).get("divergences", []) for chain in mcmc._diagnostics]

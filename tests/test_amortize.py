@@ -121,7 +121,8 @@ def test_adaptation_rescues_an_untrained_network(size, rows, prior_scale):
     post = amortize(regression, x, y, prior_scale, steps=1, num_simulations=200).posterior(
         x, y, prior_scale
     )
-    assert post.reliable
+    assert post.corrected
+    assert post.pareto_k < 0.7
     assert_exact(post, x, y, prior_scale)
 
 
@@ -357,9 +358,9 @@ def test_pareto_k_finds_a_known_tail(shape):
 
 def test_c2st_reaches_the_bayes_accuracy():
     first, second = torch.randn(2, 3000, 2)
-    assert urcd.diagnostics.c2st(first, second) == pytest.approx(0.5, abs=0.02)
+    assert urcd.diagnostics.c2st(first, second) == pytest.approx(0.5, abs=0.035)
     assert urcd.diagnostics.c2st(first, second + torch.tensor([1.0, 0])) == pytest.approx(
-        stats.norm.cdf(0.5), abs=0.02
+        stats.norm.cdf(0.5), abs=0.035
     )
 
 

@@ -34,7 +34,7 @@ def amortized(scale=1.0):
 
 
 def automatic():
-    guide = urcd.AutoMixture(model, 2)
+    guide = urcd.AutoMixture(model, 1)
     guide(Y)
     return urcd.to_arviz(guide, Y, num_samples=2000)
 

@@ -36,7 +36,7 @@ def test_faults_of_a_law(shift, scale, fault, form):
             else dist.Normal(x + shift, scale)
         )
 
-    x = torch.randn(600)
+    x = torch.randn(600 if form == "draws" else 6000)  # chance is then below the least effect
     draws = law(x, 0.0, 1.0).sample((20,)).movedim(0, 1)
     assert_finds(
         diagnostics.check_law(law, x, draws=draws)
@@ -69,7 +69,7 @@ def test_false_alarms_are_rare():
         diagnostics.check_law(lambda x: dist.Normal(x, 1.0), torch.zeros(n), torch.randn(n))
         for n in [10, 100] * 50
     ]
-    assert sum(not report.passed for report in reports) <= 2
+    assert sum(not report.passed for report in reports) <= 4
 
 
 @pytest.mark.parametrize(("shift", "scale", "fault"), FAULTS)

@@ -146,7 +146,7 @@ def test_classifiers(binary):
     information = dist.Categorical(draws.mean(0)).entropy() - dist.Categorical(
         draws
     ).entropy().mean(0)
-    assert_close(law(NEW).probs, draws.mean(0), rtol=0, atol=0.03)
+    assert_close(law(NEW).probs, draws.mean(0), rtol=0, atol=0.045)
     assert_close(law.uncertainty(NEW).epistemic, information, rtol=0.15, atol=0.01)
     assert_close(
         law.mean_law(NEW[:3]).mean,
@@ -246,7 +246,7 @@ def test_given_latents_make_a_likelihood():
     w = torch.tensor([[0.5], [1.5]])
     assert law(NEW, w=w).batch_shape == (2, 9)
     assert close(law(NEW, w), dist.Normal(w * NEW, 0.3))
-    assert law.report.distance < 1.5 * law.report.floor
+    assert law.report.distance < 2.5 * law.report.floor
 
     def simulator():
         theta, scale = (

@@ -144,13 +144,13 @@ def with_nan(row):
 @pytest.mark.parametrize(
     ("x", "y", "options", "message"),
     [
-        (with_nan(3), torch.ones(9), {}, "x has NaN.* row 3"),
+        (with_nan(3).nan_to_num(torch.inf), torch.ones(9), {}, "x has inf in row 3"),
         (torch.ones(9), with_nan(4), {}, "y has NaN.* row 4"),
         (
             pd.DataFrame({"a": pd.array([1, None, 2], "Int64")}),
             [1, 2, 3],
-            {},
-            "x .column 'a'. has NaN.* row 1",
+            {"feature_map": nn.Identity()},
+            "x has NaN.* row 1",
         ),
         (torch.ones(9), torch.ones(8), {}, "x has 9 rows.* 8"),
         (torch.ones(0), torch.ones(9), {}, "x has no rows"),

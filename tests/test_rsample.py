@@ -38,7 +38,7 @@ FORMS = {
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_gradient_of_a_quadratic(form, size):
     leaves = [
-        (0.5 * torch.randn(shape)).requires_grad_()
+        (torch.rand(shape) - 0.5).requires_grad_()
         for shape in [(3,), (3, size), (3, max(size, 2), size)]
     ]
     if form in ("full", "whitening"):

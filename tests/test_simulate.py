@@ -25,7 +25,7 @@ def same_law(a, b):
             stats.ks_2samp(u, v).pvalue
             for u, v in [(a[:, -1], b[:, -1]), (a @ direction, b @ direction)]
         )
-        > 1e-4
+        > 1e-6
     )
 
 

@@ -67,8 +67,6 @@ def test_mixed_columns_and_unseen_categories():
     np.testing.assert_allclose(law(frame).mean, mean, atol=0.25)
     cities = law(frame.iloc[[0, 0, 0]].assign(city=["1", "Lima", "Oslo"])).mean
     assert cities[0] < cities[1] < cities[2]
-    with pytest.raises(ValueError, match=r"column 'city'\) has a missing value in row 1"):
-        law(frame[:2].assign(city=["Oslo", None]))
 
 
 def test_sample_weights():

@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pyro.distributions as dist
 import pytest
@@ -11,11 +13,11 @@ from pyro_urcd import EmpiricalMixture, GaussianMixture, wasserstein
 
 def test_it_is_a_distance_not_its_square():
     assert wasserstein([0.0], [3.0]) == 3
-    assert wasserstein([[0, 0]], [[3, 4]]) == 5
+    assert wasserstein([[0, 0]], [[3, 4]], event_dim=1) == 5
     far = torch.randn(50, 3) + 1e4
-    assert wasserstein(far, far + torch.tensor([0.0, 0.5, 0.0])).item() == pytest.approx(
-        0.5, rel=1e-3
-    )
+    assert wasserstein(
+        far, far + torch.tensor([0.0, 0.5, 0.0]), event_dim=1
+    ).item() == pytest.approx(0.5, rel=1e-3)
 
 
 @given(st.integers(1, 30), st.integers(1, 30), st.booleans(), st.booleans())
@@ -33,7 +35,7 @@ def test_scalars_against_scipy(n, m, weight_p, weight_q):
 def test_vectors_against_scipy(n, m):
     p, q, a = torch.randn(n, 2, 3).double(), torch.randn(m, 3).double(), torch.rand(n).double()
     want = [stats.wasserstein_distance_nd(p[:, i], q, a.numpy()) for i in range(2)]
-    np.testing.assert_allclose(wasserstein(p, q, p_weights=a), want, rtol=1e-6)
+    np.testing.assert_allclose(wasserstein(p, q, event_dim=1, p_weights=a), want, rtol=1e-6)
 
 
 def test_distributions():
@@ -49,7 +51,7 @@ def test_sliced_measures_a_shift_and_large_exact_problems_are_refused():
         5**0.5, rel=0.05
     )
     with pytest.raises(ValueError, match="num_projections"):
-        wasserstein(p, p)
+        wasserstein(p, p, event_dim=1)
 
 
 @pytest.mark.parametrize("event", [(), (2,)])
@@ -58,8 +60,9 @@ def test_gradients(event):
         t.double().requires_grad_()
         for t in (torch.randn(5, *event), torch.randn(4, *event), torch.rand(5))
     )
-    assert torch.autograd.gradcheck(lambda p, q, a: wasserstein(p, q, p_weights=a), (p, q, a))
-    assert torch.autograd.grad(wasserstein(p, p.detach()), p)[0].isfinite().all()
+    distance = functools.partial(wasserstein, event_dim=len(event))
+    assert torch.autograd.gradcheck(lambda p, q, a: distance(p, q, p_weights=a), (p, q, a))
+    assert torch.autograd.grad(distance(p, p.detach()), p)[0].isfinite().all()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Users' data as tensors, with errors that name the argument and the row."""
 
 import datetime
+import decimal
 import numbers
 from collections.abc import Collection
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+
+from .. import frames
 
 
 def _seconds(value: Any) -> Any:
@@ -19,41 +22,71 @@ def _seconds(value: Any) -> Any:
     return value.total_seconds() if isinstance(value, datetime.timedelta) else value
 
 
+_QUANTITIES = numbers.Number, decimal.Decimal, np.bool_, datetime.date, datetime.timedelta
 _SECONDS = np.vectorize(_seconds, otypes=[object])
 
 
 def as_array(name: str, value: Any) -> np.ndarray:
-    """Any array, list, Series or DataFrame as a NumPy array, in which masked entries are NaN."""
+    """Any array, list, series or frame as a NumPy array, in which masked entries are NaN."""
     if isinstance(value, Tensor):
         return value.detach().cpu().numpy()
     if np.ma.isMaskedArray(value):
         return np.ma.filled(value.astype(float), np.nan)
+    if columns := frames.series_of(name, value):
+        arrays = [as_array(name, column) for column in columns]
+        is_alike = len({array.dtype for array in arrays}) == 1
+        return np.stack([array if is_alike else _as_objects(array) for array in arrays], 1)
+    if (array := frames.series_values(name, value)) is not None:
+        return array
     try:
-        return np.asarray(value)
+        array = np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} must be rectangular: {error}") from None
+    is_mixed = array.dtype.kind == "U" and isinstance(value, list | tuple)
+    return np.array(value, object) if is_mixed else array  # numbers among text stay numbers
+
+
+def _as_objects(array: np.ndarray) -> np.ndarray:
+    return (_in_seconds(array) if array.dtype.kind in "mM" else array).astype(object)
+
+
+def _in_seconds(array: np.ndarray) -> np.ndarray:
+    return (array - array.dtype.type(0, "s")) / np.timedelta64(1, "s")
 
 
 def as_numbers(name: str, value: Any) -> Tensor:
     """A tensor stays as it is; anything else becomes int64, bool or float64."""
     if isinstance(value, Tensor):
-        array: Any = value
-    else:
-        array = as_array(name, value)
-        if array.dtype.kind in "mM":  # dates and durations count seconds
-            origin = array.dtype.type(0, "s")
-            array = (array - origin) / np.timedelta64(1, "s")
-        elif array.dtype.kind == "O":
-            array = _SECONDS(np.where(is_missing(array), np.nan, array))
-    if getattr(array.dtype, "kind", "") == "c" or getattr(array.dtype, "is_complex", False):
+        if value.is_complex():
+            raise ValueError(f"{name} must hold real numbers, not complex ones")
+        return value
+    if columns := frames.series_of(name, value):
+        parts = [as_numbers(f"{name} (column {column.name!r})", column) for column in columns]
+        is_alike = len({part.dtype for part in parts}) == 1
+        return torch.stack([part if is_alike else part.double() for part in parts], 1)
+    array = as_array(name, value)
+    if array.dtype.kind == "c":
         raise ValueError(f"{name} must hold real numbers, not complex ones")
-    if isinstance(array, Tensor):
-        return array
+    if array.dtype.kind in "mM":
+        array = _in_seconds(array)
+    elif array.dtype.kind == "O":
+        array = _SECONDS(np.where(is_missing(array), np.nan, array))
+        if frames.is_categorical(value) and all(type(item) is int for item in array):
+            array = array.astype(np.int64)
     dtype = {"b": bool, "i": np.int64, "u": np.int64}.get(array.dtype.kind, np.float64)
     try:
         return torch.from_numpy(np.array(array, dtype, order="C"))
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must hold numbers: {error}") from None
+    except (TypeError, ValueError):
+        index, item = next(pair for pair in np.ndenumerate(array) if not _is_number(pair[1]))
+        row = index[0] if index else 0
+        raise ValueError(f"{name} must hold numbers, but row {row} has {item!r}") from None
+
+
+def _is_number(item: Any) -> bool:
+    try:
+        return np.array(item, np.float64).ndim == 0
+    except (TypeError, ValueError):
+        return False
 
 
 def is_missing(array: np.ndarray) -> np.ndarray:
@@ -66,16 +99,12 @@ def is_missing(array: np.ndarray) -> np.ndarray:
     return np.asarray(test(array), bool)
 
 
-def is_text(value: Any) -> bool:
-    """Whether a column holds labels: strings, or pandas categories."""
-    if isinstance(value, Tensor):
-        return False
-    if str(getattr(value, "dtype", "")) == "category":
-        return True
-    array = as_array("a column", value)
-    return array.dtype.kind in "UST" or (
-        array.dtype.kind == "O" and any(isinstance(v, str) for v in array.flat)
-    )
+def holds_labels(array: np.ndarray) -> bool:
+    """Whether an array holds text, or other things that are neither numbers nor times."""
+    if array.dtype.kind != "O":
+        return array.dtype.kind in "UST"
+    kinds = {type(item) for item in array[~is_missing(array)].tolist()}
+    return not all(issubclass(kind, _QUANTITIES) for kind in kinds)
 
 
 def require(good: Tensor, name: str, problem: str) -> None:

@@ -9,11 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .. import frames
 from ..distributions.tensors import broadcast_shapes
 from ..internals import all_true, under_transform
-from .arrays import as_array, as_numbers, is_missing, is_text, require, require_finite
+from .arrays import as_array, as_numbers, holds_labels, require, require_finite
+from .categories import UNKNOWN, codes_of, factorize, in_order, is_blank, refuse_numerals
 
-UNSEEN = 0  # the code of a category that training did not show
+_MAX_NUMERALS = 30  # so many numbered groups can still be learned one by one
 
 
 @dataclass
@@ -22,9 +24,10 @@ class Argument:
 
     Attributes:
         shape: The shape of one row.
-        columns: A DataFrame's column names, by which later frames are matched.
-        levels: The categories of each categorical column, by position.
+        columns: A frame's column names, by which later frames are matched.
+        levels: The categories of each categorical column, by position. None stands for a gap.
         closed: The columns in which an unseen category is an error, because the law has no answer.
+        allows_missing: Whether the law has learned what to say when values are missing.
     """
 
     name: str
@@ -32,25 +35,27 @@ class Argument:
     columns: list[str] | None = None
     levels: dict[int, list[Any]] = field(default_factory=dict)
     closed: Sequence[int] = ()
+    allows_missing: bool = False
 
     @classmethod
     def describe(cls, name: str, value: Any, categorical: Collection[Any] = ()) -> "Argument":
         """Learn the layout from training data. `categorical` holds column names or positions."""
-        value = value if hasattr(value, "shape") else _from_list(name, value)
+        value = _with_shape(name, value)
         if not value.shape or not value.shape[0]:
             raise ValueError(f"{name} has no rows: its shape is {tuple(value.shape)}")
-        columns = [str(column) for column in value.columns] if hasattr(value, "columns") else None
-        if columns and len(set(columns)) < len(columns):
-            raise ValueError(f"{name} has repeated column names, which cannot be matched later")
-        self = cls(name, tuple(value.shape[1:]), columns)
+        self = cls(name, tuple(value.shape[1:]), frames.column_names(name, value))
         declared = {self._position(key) for key in categorical}
-        if declared or columns or is_text(value):
-            for index, column in enumerate(self._split(value)):
-                if index in declared or is_text(column):
-                    array = self._labels(index, column)
-                    self.levels[index] = sorted(
-                        set(array.tolist()), key=lambda v: (isinstance(v, str), v)
-                    )
+        if not declared and (isinstance(value, Tensor) or _is_numeric_array(value)):
+            return self
+        for index, column in enumerate(self.split(value)):
+            array = as_array(name, column)
+            if index not in declared and not frames.is_categorical(column):
+                if not holds_labels(array):
+                    continue
+                key = self.columns[index] if self.columns else index
+                remedy = f"If they name categories, pass categorical=[{key!r}]"
+                refuse_numerals(self.title(index), array, _MAX_NUMERALS, remedy)
+            self.levels[index] = in_order([v for v in factorize(array)[0] if v is not None])
         return self
 
     @property
@@ -60,11 +65,8 @@ class Argument:
     def _position(self, key: Any) -> int:
         if self.columns and str(key) in self.columns:
             return self.columns.index(str(key))
-        if (
-            isinstance(key, int | np.integer)
-            and not isinstance(key, bool)
-            and -self.size <= key < self.size
-        ):
+        is_integer = isinstance(key, int | np.integer) and not isinstance(key, bool)
+        if is_integer and -self.size <= key < self.size:
             return int(key) % self.size
         raise ValueError(f"categorical names {key!r}, which is no column of {self.name}")
 
@@ -73,52 +75,35 @@ class Argument:
             return self.name
         return f"{self.name} (column {self.columns[index] if self.columns else index!r})"
 
-    def _split(self, value: Any) -> list[Any]:
-        if hasattr(value, "columns"):
-            return [value.iloc[:, index] for index in range(value.shape[1])]
-        if hasattr(value, "iloc") and not self.shape:
+    def split(self, value: Any) -> list[Any]:
+        """The columns of a value whose own are in order."""
+        if (series := frames.series_of(self.name, value)) is not None:
+            return series
+        if self.size == 1 and len(np.shape(value)) == 1 and not isinstance(value, list | tuple):
             return [value]
-        return list(value.reshape(-1, self.size).T)
-
-    def _labels(self, index: int, column: Any) -> np.ndarray:
-        array = as_array(self.name, column)
-        require(torch.from_numpy(~is_missing(array)), self.title(index), "has a missing value")
-        return array
+        array = value if isinstance(value, Tensor) else as_array(self.name, value)
+        return list(array.reshape(-1, self.size).T)
 
     def _codes(self, index: int, column: Any) -> Tensor:
-        levels = self.levels[index]
-        if isinstance(column, Tensor) and not isinstance(levels[-1], str):
+        levels, title = self.levels[index], self.title(index)
+        if isinstance(column, Tensor) and all(isinstance(v, int | float) for v in levels):
             if not under_transform():
-                require_finite(column, self.title(index))
-            known = torch.tensor(levels, dtype=torch.float64, device=column.device)
-            rank = torch.searchsorted(known, column.detach().double().contiguous())
-            codes = (rank + 1) * (known[rank.clamp(max=len(levels) - 1)] == column)
+                self._require_usable(column, title)
+            known = torch.tensor([*levels, math.inf], dtype=torch.float64, device=column.device)
+            rank = torch.searchsorted(known, column.detach().double().nan_to_num().contiguous())
+            codes = (rank + 1) * (known[rank] == column)
         else:
-            lookup = {level: code for code, level in enumerate(levels, 1)}
-            labels = self._labels(index, column).tolist()
-            codes = torch.tensor([lookup.get(label, UNSEEN) for label in labels], dtype=torch.long)
-        if index in self.closed and not all_true(codes != UNSEEN):
-            row = int((codes == UNSEEN).nonzero()[0])
+            labels = as_array(title, column)
+            codes = torch.from_numpy(codes_of(title, labels, levels))
+            if not self.allows_missing and not codes.all():
+                require(torch.from_numpy(~is_blank(labels)), title, "has a missing value")
+        if index in self.closed and not all_true(codes != UNKNOWN):
+            row = int((codes == UNKNOWN).nonzero()[0])
             raise ValueError(
-                f"{self.title(index)} has an unseen category in row {row}; for a new group, "
+                f"{title} has an unseen category in row {row}; for a new group, "
                 "distill with resample= naming the groups' latents"
             )
         return codes
-
-    def ordered(self, value: Any) -> Any:
-        """Order a DataFrame's columns, or the entries of one of its rows, as in training."""
-        if not self.columns or not hasattr(value, "iloc"):
-            return value
-        labels = value.columns if hasattr(value, "columns") else value.index
-        names = [str(label) for label in labels]
-        wanted = self.columns
-        if not hasattr(value, "columns"):
-            return (
-                value.iloc[[names.index(n) for n in wanted]] if set(wanted) <= set(names) else value
-            )
-        if unmatched := [name for name in wanted if names.count(name) != 1]:
-            raise ValueError(f"{self.name} must have the columns {unmatched}, once each")
-        return value.iloc[:, [names.index(name) for name in wanted]]
 
     def _batch_shape(self, shape: tuple[int, ...], is_table: bool) -> tuple[int, ...]:
         if is_table and self.shape in ((), (1,)) and shape and shape[1:] in ((), (1,)):
@@ -131,43 +116,46 @@ class Argument:
         return shape[:cut]
 
     def read(self, value: Any, is_table: bool = True) -> tuple[Tensor, Tensor]:
-        """Numbers `(*batch, d)` and codes `(*batch, c)`. A latent variable is not a table."""
-        value = value if hasattr(value, "shape") else _from_list(self.name, value)
-        value = self.ordered(value)
-        batch = self._batch_shape(tuple(value.shape), is_table)
-        if hasattr(value, "iloc") and not hasattr(value, "columns") and self.shape:
-            value = as_array(self.name, value)
-        if self.levels or hasattr(value, "columns"):
-            columns = self._split(value)
-            parts = [
-                self._numbers(self.title(i), c).double()
-                for i, c in enumerate(columns)
-                if i not in self.levels
-            ]
-            indices = [self._codes(index, columns[index]) for index in sorted(self.levels)]
-            numbers = (
-                torch.stack(parts, -1)
-                if parts
-                else indices[0].new_zeros(len(indices[0]), 0).double()
-            )
-        else:
-            numbers, indices = self._numbers(self.name, value), []
-        numbers = numbers.reshape(*batch, self.size - len(indices))
-        codes = torch.stack(indices, -1) if indices else numbers.new_zeros(0, dtype=torch.long)
-        return numbers, codes.reshape(*batch, len(indices))
+        """Numbers `(*batch, d)`, with NaN for gaps, and codes `(*batch, c)`.
 
-    @staticmethod
-    def _numbers(title: str, value: Any) -> Tensor:
+        Args:
+            is_table: False for a latent variable, whose last axis is never taken for a column.
+        """
+        value = _with_shape(self.name, frames.select(self.name, value, self.columns))
+        batch = self._batch_shape(tuple(value.shape), is_table)
+        if not self.levels and not frames.column_names(self.name, value):
+            numbers = self._numbers(self.name, value).reshape(*batch, self.size)
+            return numbers, numbers.new_zeros(*batch, 0, dtype=torch.long)
+        columns = self.split(value)
+        numeric = [index for index in range(self.size) if index not in self.levels]
+        parts = [self._numbers(self.title(index), columns[index]).double() for index in numeric]
+        codes = [self._codes(index, columns[index]) for index in sorted(self.levels)]
+        nothing = (parts or codes)[0].new_zeros(math.prod(batch), 0)
+        return (
+            (torch.stack(parts, -1) if parts else nothing.double()).reshape(*batch, len(parts)),
+            (torch.stack(codes, -1) if codes else nothing.long()).reshape(*batch, len(codes)),
+        )
+
+    def _numbers(self, title: str, value: Any) -> Tensor:
         numbers = as_numbers(title, value)
         # An inference engine may try any value of a latent, and rejects the result by itself.
         if not numbers.requires_grad and not under_transform():
-            require_finite(numbers, title)
+            self._require_usable(numbers, title)
         return numbers
 
+    def _require_usable(self, numbers: Tensor, title: str) -> None:
+        if not self.allows_missing:
+            require_finite(numbers, title)
+        elif numbers.is_floating_point() and not numbers.detach().sum().isfinite():
+            require(~numbers.isinf(), title, "has inf")
 
-def _from_list(name: str, value: Any) -> np.ndarray:
-    array = as_array(name, value)
-    return np.array(value, object) if array.dtype.kind == "U" else array  # numbers stay numbers
+
+def _with_shape(name: str, value: Any) -> Any:
+    return value if hasattr(value, "shape") else as_array(name, value)
+
+
+def _is_numeric_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
 
 
 @dataclass

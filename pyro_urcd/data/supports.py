@@ -1,6 +1,7 @@
 """Reading torch's constraints as bounds on each coordinate."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,7 @@ _UNBOUNDED = type(constraints.real), type(pyro_constraints.integer)
 
 @dataclass(frozen=True)
 class Support:
-    """Closed bounds on each coordinate of an outcome, or the simplex."""
+    """Closed bounds on each coordinate of an outcome, or the simplex; if discrete, its corners."""
 
     low: Bounds
     high: Bounds
@@ -31,14 +32,13 @@ class Support:
         if isinstance(constraint, Support):
             return constraint
         constraint = element_support(constraint)
-        if isinstance(constraint, type(constraints.simplex)):
-            return cls((0.0,) * size, (1.0,) * size, simplex=True)
+        is_one_hot = isinstance(constraint, type(constraints.one_hot))
+        if is_one_hot or isinstance(constraint, type(constraints.simplex)):
+            return cls((0.0,) * size, (1.0,) * size, is_one_hot, simplex=True)
         if isinstance(constraint, type(constraints.boolean)):
             constraint = constraints.integer_interval(0, 1)
-        if isinstance(constraint, constraints.cat) and sum(constraint.lengths) == size:
-            return cls.join(
-                [cls.read(*part) for part in zip(constraint.cseq, constraint.lengths, strict=True)]
-            )
+        if isinstance(constraint, constraints.cat):
+            return cls.join(read_parts(constraint, size))
         unbounded = constraint is None or isinstance(constraint, _UNBOUNDED)
         bounded = hasattr(constraint, "lower_bound") or hasattr(constraint, "upper_bound")
         if not (unbounded or bounded) or getattr(constraint, "event_dim", 0) > 0:
@@ -61,14 +61,26 @@ class Support:
     def join(cls, parts: list["Support"]) -> "Support":
         if len(parts) == 1:
             return parts[0]
-        if any(part.simplex for part in parts) or len({part.discrete for part in parts}) > 1:
+        if not are_alike(parts):
             raise ValueError(
-                "one joint law needs all integers or all reals, and no simplex; pass support=, "
-                "or learn the sites apart"
+                "these components need all integers or all reals, and no simplex; leave out "
+                "components= to get a joint law with each part on its own support"
             )
-        return cls(
-            sum((p.low for p in parts), ()), sum((p.high for p in parts), ()), parts[0].discrete
-        )
+        low = tuple(bound for part in parts for bound in part.low)
+        high = tuple(bound for part in parts for bound in part.high)
+        return cls(low, high, parts[0].discrete)
+
+    @property
+    def size(self) -> int:
+        return len(self.low)
+
+    def split(self) -> list["Support"]:
+        """Each coordinate's own support. A simplex stays whole."""
+        if self.simplex:
+            return [self]
+        return [
+            Support((a,), (b,), self.discrete) for a, b in zip(self.low, self.high, strict=True)
+        ]
 
     def __str__(self) -> str:
         ranges = " × ".join(
@@ -123,3 +135,33 @@ class Support:
                 flat = torch.where(distance <= 0, end + side * step, flat)
         flat = interior(flat, transform)
         return (flat / flat.sum(-1, keepdim=True) if self.simplex else flat).reshape(values.shape)
+
+
+def are_alike(parts: list[Support]) -> bool:
+    """Whether one `Support` can describe these together."""
+    has_simplex = any(part.simplex for part in parts)
+    return len(parts) == 1 or (not has_simplex and len({part.discrete for part in parts}) == 1)
+
+
+def read_parts(support: Any, size: int, columns: list[str] | None = None) -> list[Support]:
+    """The support of each coordinate in order, or of each run of them that is a simplex.
+
+    Args:
+        support: One constraint for all; a `constraints.cat`; a list with one for each coordinate;
+            or a dict of some, by column name or position.
+    """
+    if isinstance(support, Mapping):
+        keys = columns or [str(index) for index in range(size)]
+        given = {str(key): constraint for key, constraint in support.items()}
+        if unknown := [key for key in given if key not in keys]:
+            raise ValueError(f"support names {unknown}, but the outcomes' columns are {keys}")
+        support = [given.get(key) for key in keys]
+    if isinstance(support, list | tuple):
+        pairs = [(part, getattr(part, "size", 1)) for part in support]
+    elif isinstance(base := element_support(support), constraints.cat):
+        pairs = list(zip(base.cseq, base.lengths, strict=True))
+    else:
+        pairs = [(support, size)]
+    if (total := sum(length for _, length in pairs)) != size:
+        raise ValueError(f"support describes {total} coordinates, but the outcomes have {size}")
+    return [own for pair in pairs for own in Support.read(*pair).split()]

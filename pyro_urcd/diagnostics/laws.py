@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..data.outcomes import read_outcomes
 from ..distributions import EmpiricalMixture
 from ..distributions.scores import crps
 from ..nn import ConditionalMixture
 from ..seeding import seeded
-from ..training.outcomes import read_outcomes
 from ..transport import wasserstein
 from ..transport.measures import is_atomic
 from .report import Report, bootstrap
@@ -39,9 +39,8 @@ def check_law(
     inputs, y = (args, None) if draws is not None else (args[:-1], args[-1])
     with seeded(seed), torch.no_grad():
         batch = law(*inputs)
-        if isinstance(law, ConditionalMixture):
-            y, draws = (None if given is None else law.read_outcomes(given) for given in (y, draws))
-        outcomes = read_outcomes(y, draws)[0]
+        layout = law.outcomes if isinstance(law, ConditionalMixture) else None
+        outcomes = read_outcomes(y, draws, layout)[0]
         if (
             outcomes.shape[:1] != batch.batch_shape
             or outcomes[0, 0].numel() != batch.event_shape.numel()
@@ -123,17 +122,18 @@ def _pit(law: Any, sample: Tensor, truth: Tensor) -> Tensor:
                 for i in range(law.event_shape[0])
             ]
             return torch.cat(parts, -1)
-    elif not law.support.is_discrete:
-        with contextlib.suppress(NotImplementedError, ValueError):
-            return law.cdf(truth).unsqueeze(-1)
     ordered, points = (
-        t.reshape(*t.shape[:2], -1).movedim(0, -1).double().contiguous() for t in (sample, truth)
+        t.reshape(*t.shape[:2], -1).movedim(0, -1).double().contiguous()
+        for t in (sample, truth.to(sample.dtype) if sample.is_floating_point() else truth)
     )
     ordered = ordered.sort(-1).values
     below, up_to = (torch.searchsorted(ordered, points, right=right) for right in (False, True))
-    return ((below + torch.rand_like(points) * (up_to - below + 1)) / (len(sample) + 1)).movedim(
-        -1, 0
-    )
+    ranks = (below + torch.rand_like(points) * (up_to - below + 1)) / (len(sample) + 1)
+    ranks, is_tied = ranks.movedim(-1, 0), (up_to > below).movedim(-1, 0)
+    if not law.event_shape and not law.support.is_discrete:
+        with contextlib.suppress(NotImplementedError, ValueError):
+            return torch.where(is_tied, ranks, law.cdf(truth).unsqueeze(-1))
+    return ranks
 
 
 def _joint_ranks(sample: Tensor, truth: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .. import frames
 from ..data.arrays import as_array, as_numbers
 from ..interop.extras import optional
 from .report import Report
@@ -28,9 +29,10 @@ def _along(law: Any, x: Any, column: int | str, ax: Any) -> tuple[Any, np.ndarra
         values, name, column = inputs[index], names[index] if names else None, 0
     else:
         values, name = inputs[0], getattr(inputs[0], "name", None)
-    if hasattr(values, "columns"):
-        name = column if column in values.columns else values.columns[column]
-        values = values[name]
+    if series := frames.series_of("x", values):
+        titles = [own.name for own in series]
+        values = series[titles.index(column) if column in titles else int(column)]
+        name = values.name
     elif np.ndim(values) > 1:
         values = as_array("x", values)[:, int(column)]
     positions = as_array("x", values)

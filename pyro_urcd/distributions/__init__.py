@@ -2,6 +2,7 @@
 
 from .empirical import EmpiricalMixture
 from .gaussian import GaussianMixture
+from .inflated import InflatedMixture
 from .mixture import SoftmaxMixture
 from .pushforward import Pushforward
 from .transformed import RoundedNormal, TransformedMixture
@@ -9,6 +10,7 @@ from .transformed import RoundedNormal, TransformedMixture
 __all__ = [
     "EmpiricalMixture",
     "GaussianMixture",
+    "InflatedMixture",
     "Pushforward",
     "RoundedNormal",
     "SoftmaxMixture",

@@ -24,7 +24,16 @@ class _Logits(constraints.Constraint):
         return value.amax(-1).isfinite()
 
 
-class SoftmaxMixture(TorchDistribution):
+class ReadsValues:
+    """Lets a fitted law's distributions take outcomes as that law was given them."""
+
+    reader: Callable[[Any, Any], Any] | None = None
+
+    def _read(self, value: Any) -> Any:
+        return value if self.reader is None else self.reader(self, value)
+
+
+class SoftmaxMixture(ReadsValues, TorchDistribution):
     """The mixture `Σₙ softmax(logits)ₙ · componentsₙ`.
 
     Batch shapes broadcast, so one set of components can serve a whole batch of weights.
@@ -111,7 +120,7 @@ class SoftmaxMixture(TorchDistribution):
         return ops.draw(self.components, index)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        value = self._as_value(value)
+        value = self._as_value(self._read(value))
         if not value.numel():  # torch's constraints cannot check empty vectors
             return self._over_batch(
                 self.logits.new_empty(value.shape[: value.dim() - self.event_dim])
@@ -188,7 +197,7 @@ class SoftmaxMixture(TorchDistribution):
 
     def cdf(self, value: Tensor) -> Tensor:
         """`P(Y ≤ value)`, for events of one number."""
-        value = self._as_value(value)
+        value = self._as_value(self._read(value))
         if self.event_shape:
             return self._as_scalar("cdf").cdf(value.squeeze(-1))
         return self._over_batch(self._cdf(value))

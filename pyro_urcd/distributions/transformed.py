@@ -12,10 +12,11 @@ from torch.distributions import Transform, constraints
 from ..internals import under_transform
 from .gaussian import GaussianMixture
 from .intervals import ToInterval, constraint_for, interior
+from .mixture import ReadsValues
 from .tensors import as_floats, broadcast_shapes
 
 
-class TransformedMixture(dist.TransformedDistribution):
+class TransformedMixture(ReadsValues, dist.TransformedDistribution):
     """The law of `transform(Z)` for a Gaussian mixture Z, with moments by quadrature.
 
     Args:
@@ -30,9 +31,10 @@ class TransformedMixture(dist.TransformedDistribution):
         super().__init__(base, [transform], validate_args=validate_args)
 
     def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "TransformedMixture":
-        return TransformedMixture(
-            self.base_dist.expand(batch_shape), self.transform, self._validate_args
-        )
+        base = self.base_dist.expand(batch_shape)
+        new = TransformedMixture(base, self.transform, self._validate_args)
+        new.reader = self.reader
+        return new
 
     @property
     def probs(self) -> Tensor:
@@ -49,7 +51,7 @@ class TransformedMixture(dist.TransformedDistribution):
         return self._push(self.base_dist.rsample(sample_shape))
 
     def log_prob(self, value: Tensor) -> Tensor:
-        value = as_floats(self.base_dist.loc, value)[1]
+        value = as_floats(self.base_dist.loc, self._read(value))[1]
         if not value.numel():
             return self.base_dist.log_prob(value)
         if self._validate_args:
@@ -64,7 +66,7 @@ class TransformedMixture(dist.TransformedDistribution):
         )
 
     def cdf(self, value: Tensor) -> Tensor:
-        value = as_floats(self.base_dist.loc, value)[1]
+        value = as_floats(self.base_dist.loc, self._read(value))[1]
         below = self._scalar_base().cdf(self.transform.inv(interior(value, self.transform)))
         value = value.squeeze(-1) if self.event_shape and value.dim() else value
         low, high = self._intervals().bounds(value)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import archive
-from ..training.pieces import Pieces
+from ..training.chunks import Chunks
 from .reachable import digest
 from .vmap import Values
 from .workers import Chunk
@@ -80,7 +80,7 @@ def _identity(chunk: Chunk, arguments: object) -> str:
 
 def read_folder(
     folder: str | os.PathLike[str], x: str | Sequence[str], y: str | Sequence[str]
-) -> Pieces:
+) -> Chunks:
     """The draws that `simulate` kept in a folder, for `fit` to train on a few chunks at a time.
 
     Args:
@@ -97,7 +97,7 @@ def read_folder(
         draws = archive.read(files[index])[0]["draws"]
         return _joined(draws, x), _joined(draws, y)
 
-    return Pieces(len(files), read)
+    return Chunks(len(files), read)
 
 
 def _joined(draws: Values, names: str | Sequence[str]) -> Tensor:

@@ -14,11 +14,13 @@ import torch
 from pyro.infer.autoguide import AutoGuide
 from torch import Tensor
 
+from .. import frames
+from ..data.arrays import as_array
 from ..internals import NUMPY_GENERATOR
 
 _GENERATORS = np.random.Generator, np.random.RandomState, random.Random, torch.Generator
 _GLOBAL_GENERATORS = NUMPY_GENERATOR, random.random.__self__, torch.default_generator  # type: ignore[attr-defined]
-_LIBRARIES = {"torch", "pyro", "pyro_urcd", "numpy", "scipy", "sklearn", "pandas"}
+_LIBRARIES = {"torch", "pyro", "pyro_urcd", "numpy", "scipy", "sklearn", "pandas", "polars"}
 _LIBRARIES |= sys.stdlib_module_names
 _SCALARS = str, bytes, int, float, complex, type(None), np.generic, range, torch.dtype
 _MAX_OBJECTS = 100_000
@@ -85,8 +87,8 @@ def _children(path: str, value: Any, names: set[str]) -> Iterator[Reached]:
         parts = dict(enumerate(value))
     elif isinstance(value, AutoGuide):  # its other attributes vary with how it was started
         parts = dict(enumerate([*value.parameters(), *value.children()]))
-    elif hasattr(value, "iloc"):
-        parts = {"values": value.to_numpy()}
+    elif frames.is_tabular(value):
+        parts = {"values": as_array(path, value)}
     else:
         parts = {**getattr(value, "__dict__", {}), "type": type(value)}
         slots = getattr(type(value), "__slots__", ())

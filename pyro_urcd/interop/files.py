@@ -1,7 +1,7 @@
 """`save` and `load`: safetensors plus JSON, with a format version and no pickle."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from ..inference import AmortizedGuide, AutoMixture
 from ..nn import ConditionalMixture
 from ..seeding import seeded
 from . import format_1, saved_guides, saved_laws
-from .saved_laws import Record
+from .saved_calls import Record
 
 
 class _Kind(NamedTuple):
@@ -35,7 +35,8 @@ _OWN = ("feature_map", "network", "components", "encoder", "encoders", "create_p
 def save(trained: Any, path: str | os.PathLike[str]) -> None:
     """Write a law, a generator or a guide. A crash leaves any old file at `path` whole.
 
-    A law's file holds training inputs, for `localize`; a guide's holds its example arguments.
+    The file holds no training rows or observed data, except for atoms and for the fixed
+    covariates that a guide needs.
     """
     for name, kind in _KINDS.items():
         if isinstance(trained, kind.type):
@@ -48,6 +49,7 @@ def load(
     path: str | os.PathLike[str],
     *,
     model: Any = None,
+    arguments: Mapping[str, Any] | None = None,
     device: torch.device | str = "cpu",
     **modules: Any,
 ) -> Any:
@@ -56,6 +58,8 @@ def load(
     Args:
         path: The file.
         model: A guide's model, or an ensemble's list of members.
+        arguments: Arguments of the model, by name: any that the file had to leave out, or all
+            the training data, so that an `AutoMixture` knows its rows again.
         device: Where to put the tensors, whichever device they were saved from.
         **modules: Objects like your own that were used in training: `feature_map`, `network`,
             `components`, `encoder`, `encoders` or `create_plates`. Copies get the saved weights.
@@ -67,4 +71,6 @@ def load(
         raise ValueError(f"{os.fspath(path)!r} holds no law, generator or guide")
     with seeded(0):
         saved = format_1.upgrade(saved, model) if version == 1 else saved
-        return _KINDS[saved["kind"]].restore(saved, {**modules, "model": model})
+        return _KINDS[saved["kind"]].restore(
+            saved, {**modules, "model": model, "arguments": arguments or {}}
+        )

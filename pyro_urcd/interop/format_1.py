@@ -8,11 +8,12 @@ import re
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..model import BoundModel
 from ..model.call import Call, parameter_names
-from .saved_guides import trying_model
-from .saved_laws import Record, call_record
+from .saved_calls import Record, call_record
+from .saved_models import trying_model
 
 
 def upgrade(saved: Record, model: Any) -> Record:
@@ -35,12 +36,20 @@ def upgrade(saved: Record, model: Any) -> Record:
         if roles.keys() <= found.structure.sites.keys() and not is_auto:  # else load will say so
             found = BoundModel.inspect(model, call, roles, known=saved["latents"]).with_path()
     saved = saved | {"call": call_record(call), "structure": found.structure.as_record()}
+    saved |= {"state": _state(saved["state"], "estimator.local.law.network."), "made_up": []}
     return _autoguide(saved, found) if is_auto else _amortized(saved, found, names)
 
 
 def _law(saved: Record, is_distilled: bool) -> Record:
     """A distilled law kept no record of its inputs' range, so it still answers everywhere."""
-    state, ensemble = dict(saved["state"]), saved["ensemble"]
+    network, ensemble = saved["network"], saved["ensemble"]
+    state = _state(saved["state"], network and "network.")
+    if network and "network.embedding.weight" in state:
+        network = network | {"embedding_size": state["network.embedding.weight"].shape[-1]}
+    levels = [a["levels"][i] for a in saved["signature"]["arguments"] for i in sorted(a["levels"])]
+    has_gaps = [False] * len(state["standardize.centre"]) + [len(own) == 1 for own in levels]
+    state["input_summary.has_gaps"] = state["standardize.is_heavy"].new_tensor(has_gaps)
+    names = saved["family"].get("names")
     if is_distilled:
         low = torch.full_like(state["standardize.centre"], -torch.inf, dtype=torch.float64)
         state |= {"domain.low": low, "domain.high": -low}
@@ -48,13 +57,46 @@ def _law(saved: Record, is_distilled: bool) -> Record:
     if ensemble:
         values, num_positional, as_given, count = ensemble
         inputs = [argument["name"] for argument in saved["signature"]["arguments"]]
-        ensemble = {"call": [values, num_positional, inputs * as_given], "size": count}
+        call = {"values": values, "size": num_positional, "arrays": inputs * as_given, "absent": []}
+        ensemble = {"call": call, "size": count}
     return saved | {
         "state": state,
+        "network": network,
+        "outcomes": {"columns": saved["outcome_columns"], "labels": {0: names} if names else {}},
+        "trainable": _parameters(saved["trainable"], network),
+        "resting": _parameters(saved["resting"], network),
         "ensemble": ensemble,
         "distilled": {"structure": None, "extrapolate": False} if is_distilled else None,
         "children": {name: _law(child, True) for name, child in saved["children"].items()},
     }
+
+
+def _parameters(names: list[str], network: Record | None) -> list[str]:
+    renamed = (re.sub(r"^network\.embeddings\.\d+", "network.embedding", name) for name in names)
+    return list(dict.fromkeys(renamed)) if network else names
+
+
+def _state(old: dict[str, Tensor], network: str | None) -> dict[str, Tensor]:
+    """Rename buffers, and join the embeddings of the default network with this prefix.
+
+    The training rows serve as cluster centres. Each column's vectors take their own block of
+    coordinates, and its unknown category gets their mean, so that every answer stays the same.
+    """
+    state, blocks = {}, []
+    for name, tensor in old.items():
+        if network and name.startswith(f"{network}embeddings."):
+            blocks.append(torch.cat([tensor.mean(1, keepdim=True), tensor], 1))
+        elif name.endswith("training_inputs.rows"):
+            prefix = name.replace("training_inputs.rows", "input_summary")
+            state[f"{prefix}.centres"] = tensor
+            state[f"{prefix}.has_gaps"] = tensor.new_zeros(0, dtype=torch.bool)
+        else:
+            name = name.replace("training_inputs.radius", "input_summary.radius")
+            state[name.replace("standardize.wild", "standardize.is_heavy")] = tensor
+    if blocks:
+        tables = [torch.block_diag(*member) for member in zip(*blocks, strict=True)]
+        state[f"{network}embedding.weight"] = torch.stack(tables)
+    return state
 
 
 def _autoguide(saved: Record, model: BoundModel) -> Record:

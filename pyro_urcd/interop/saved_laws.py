@@ -10,10 +10,10 @@ from torch import nn
 from .. import nn as parts
 from ..archive import restore
 from ..data.inputs import Argument, Signature
+from ..data.outcomes import Outcomes
 from ..data.supports import Support
 from ..distributions import Pushforward
 from ..model import ModelStructure
-from ..model.call import Call
 from ..model.ensemble import Ensemble
 from ..nn import ConditionalMixture, Family
 from ..nn.generators import RandomFeatureGenerator
@@ -23,19 +23,9 @@ from ..simulation.distillation.members import EnsembleLaw
 from ..simulation.distillation.report import DistillationReport
 from ..simulation.distillation.uncertainty import PositiveMeans
 from ..training.loop import History
+from .saved_calls import Record, call_record, is_plain, restore_call
 
-Record = dict[str, Any]  # what `archive` writes: tensors, numbers and text, nested
 _MOVING = {kind.__name__: kind for kind in (parts.MovingGaussians, parts.MovingAtoms, parts.Chain)}
-
-
-def call_record(call: Call) -> list[Any]:
-    return [call.values, call.num_positional, list(call.originals) * call.as_given]
-
-
-def restore_call(saved: list[Any]) -> Call:
-    values, num_positional, arrays = saved
-    originals = {name: values[name].cpu().numpy() for name in arrays}
-    return Call(values, num_positional, originals, as_given=bool(arrays))
 
 
 def passed(modules: dict[str, Any], name: str) -> Any:
@@ -83,7 +73,16 @@ def family_record(family: Any) -> Record:
             "options": options,
         }
     elif kind is parts.Labels:
-        details = {"values": family.atoms[:, 0], "names": family.names}
+        details = {"values": family.atoms[:, 0]}
+    elif kind is parts.Choices:
+        details = {"size": family.num_components, "values": family.values}
+    elif kind is parts.Inflated:
+        smooth = family_record(family.gaussians)
+        details = {"gaussians": smooth, "atoms": family.atoms, "limits": family.limits}
+    elif kind is parts.Joint:
+        details = {"parts": list(map(family_record, family.parts)), "at": family.coordinates}
+    elif kind is parts.NearbyAtoms:
+        details = {"sizes": (family.num_atoms, family.num_outputs)}
     elif kind is parts.FixedAtoms:
         details = {
             "shape": tuple(family.atoms.shape),
@@ -109,7 +108,16 @@ def restore_family(saved: Record, modules: dict[str, Any]) -> Family:
                 **saved["options"],
             )
         case "Labels":
-            return parts.Labels(saved["values"], saved["names"])
+            return parts.Labels(saved["values"])
+        case "Choices":
+            return parts.Choices(saved["size"], saved["values"])
+        case "Inflated":
+            gaussians: Any = restore_family(saved["gaussians"], modules)
+            return parts.Inflated(gaussians, saved["atoms"], saved["limits"])
+        case "Joint":
+            return parts.Joint([restore_family(p, modules) for p in saved["parts"]], saved["at"])
+        case "NearbyAtoms":
+            return parts.NearbyAtoms(*saved["sizes"])
         case "FixedAtoms":
             weights = torch.ones(saved["shape"][:2]) if saved["weighted"] else None
             return parts.FixedAtoms(
@@ -127,6 +135,11 @@ def restore_family(saved: Record, modules: dict[str, Any]) -> Family:
     return family
 
 
+def _as_text(labels: dict[int, list[Any]]) -> dict[int, list[Any]]:
+    """Labels such as intervals and dates are matched by their spelling, so that is saved."""
+    return {index: [v if is_plain(v) else str(v) for v in own] for index, own in labels.items()}
+
+
 def law_record(law: Any) -> Record:
     network, is_own = law.network, not isinstance(law.network, ResidualNetwork)
     children = {
@@ -139,15 +152,20 @@ def law_record(law: Any) -> Record:
         structure = law.structure and law.structure.as_record()
         distilled = {"structure": structure, "extrapolate": law.extrapolate}
     if isinstance(law, EnsembleLaw):
-        ensemble = {"call": call_record(law.call), "size": len(network.members)}
+        inputs = [argument.name for argument in law.signature.arguments]
+        call = law.call.with_values({n: torch.zeros_like(law.call.values[n]) for n in inputs})
+        ensemble = {"call": call_record(call), "size": len(network.members)}
+    signature = dataclasses.asdict(law.signature)
+    for argument in signature["arguments"]:
+        argument["levels"] = _as_text(argument["levels"])
     return {
-        "signature": dataclasses.asdict(law.signature),
+        "signature": signature,
         "family": family_record(law.components),
         "network": None if is_own else network.sizes,
         "has_feature_map": law.feature_map is not None,
         "history": law.history and dataclasses.asdict(law.history),
         "resting": law._resting,
-        "outcome_columns": law.outcome_columns,
+        "outcomes": {"columns": law.outcomes.columns, "labels": _as_text(law.outcomes.labels)},
         "trainable": [name for name, p in law.named_parameters() if p.requires_grad],
         "report": tuple(law.report) if hasattr(law, "report") else None,
         "distilled": distilled,
@@ -167,7 +185,7 @@ def restore_law(saved: Record, modules: dict[str, Any]) -> ConditionalMixture:
         members, count = passed(modules, "model"), saved["ensemble"]["size"]
         if not isinstance(members, list | tuple | nn.ModuleList) or len(members) != count:
             raise ValueError(f"model must be the list of the ensemble's {count} members")
-        call = restore_call(saved["ensemble"]["call"])
+        call = restore_call(saved["ensemble"]["call"], modules["arguments"])
         law = EnsembleLaw(signature, family, Ensemble(list(members)), call)
     else:
         options = saved["network"] or {"network": passed(modules, "network")}
@@ -181,7 +199,7 @@ def restore_law(saved: Record, modules: dict[str, Any]) -> ConditionalMixture:
     for name, parameter in law.named_parameters():
         parameter.requires_grad_(name in saved["trainable"])
     law.history, law._resting = saved["history"] and History(**saved["history"]), saved["resting"]
-    law.outcome_columns = saved["outcome_columns"]
+    law.outcomes = Outcomes(**saved["outcomes"])
     if saved["report"]:
         law.report, law.part_shape = DistillationReport(*saved["report"]), saved["part_shape"]
     if distilled := saved["distilled"]:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .. import frames
 from ..data.arrays import as_numbers, narrow_columns
 from ..internals import unwrapped
 
@@ -70,8 +71,7 @@ class Call:
         return [*self.numbers, *(self.originals if self.as_given else ())]
 
     def columns(self, name: str) -> tuple[str, ...] | None:
-        frame: Any = self.originals.get(name)
-        return tuple(map(str, frame.columns)) if hasattr(frame, "columns") else None
+        return tuple(frames.column_names(name, self.originals.get(name)) or ()) or None
 
     def variants(self) -> Iterator["Call"]:
         """The forms in which a model may need its arguments, the usual one first."""
@@ -119,7 +119,8 @@ def _as_tensor(name: str, value: Any) -> Tensor | None:
     """An array, frame or list of numbers as a tensor."""
     is_data = isinstance(value, tuple) and all(isinstance(item, float) for item in value)
     is_list = isinstance(value, list) or is_data
-    if isinstance(value, Tensor) or not (is_list or getattr(value, "ndim", 0) > 0):
+    is_array = getattr(value, "ndim", 0) > 0 or frames.is_tabular(value)
+    if isinstance(value, Tensor) or not (is_list or is_array):
         return None
     if is_list and (not value or not isinstance(value[0], int | float | list | np.number)):
         return None
@@ -134,11 +135,9 @@ def _like(original: Any, tensor: Tensor) -> Any:
     """The tensor in the container and precision of `original`."""
     if len(original) == len(tensor) and torch.equal(as_numbers("", original).to(tensor), tensor):
         return original
+    if frames.is_tabular(original):
+        return frames.frame_like(original, tensor.numpy())
     array = tensor.numpy().astype(np.asarray(original[:1]).dtype)
-    if hasattr(original, "columns"):
-        return type(original)(array, columns=original.columns).astype(original.dtypes)
-    if hasattr(original, "iloc"):
-        return type(original)(array, name=original.name)
     return array.tolist() if isinstance(original, list | tuple) else array
 
 

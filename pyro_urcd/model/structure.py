@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ..data.inputs import Argument
+from .. import frames
 from .call import Call
 
 SiteRole = Literal["latent", "observed", "fixed", "deterministic", "factor"]
@@ -181,7 +181,7 @@ class ModelStructure:
     def ordered(self, name: str | None, value: Any) -> Any:
         """A frame with its columns as they are in the argument of this name."""
         columns = self.arguments[name].columns if name and name in self.arguments else None
-        return Argument(name, (), list(columns)).ordered(value) if name and columns else value
+        return frames.select(name or "", value, columns)
 
     def as_record(self) -> dict[str, Any]:
         """Plain containers, for a file."""

@@ -4,17 +4,21 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from pyro.distributions import ConditionalDistribution
 from torch import Tensor, nn
 
+from .. import frames
 from ..data.arrays import as_numbers, narrow_columns, require_finite
-from ..data.inputs import UNSEEN, Argument, Signature
+from ..data.categories import UNKNOWN
+from ..data.inputs import Argument, Signature
+from ..data.outcomes import Outcomes
 from ..data.scaling import Standardize, Trend
 from ..internals import under_transform, validated_as_usual
 from . import regions
-from .families import Family, Labels, label_codes
-from .localization import MAX_ROWS, Localization, TrainingInputs
+from .families import Family, Labels
+from .localization import MAX_ROWS, InputSummary, Localization
 from .moving import MovingGaussians
 from .network import ResidualNetwork
 
@@ -36,6 +40,7 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
         members: How many default networks are trained side by side, and then pooled.
         frequencies: How many learned waves of each feature the default network also sees. They
             help where the outcome changes sharply with a feature.
+        embedding_size: The length of the vector that stands for a row's categories.
 
     Attributes:
         history: The losses of the last `fit`, or None.
@@ -52,6 +57,7 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
         depth: int = 3,
         members: int = 1,
         frequencies: int = 0,
+        embedding_size: int | None = None,
     ) -> None:
         nn.Module.__init__(self)
         if min(width, depth, members) < 1:
@@ -70,7 +76,8 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
         self.signature, size = in_features, in_features.num_numbers
         self.components = MovingGaussians() if components is None else components
         self.feature_map, self.members = feature_map, members
-        self.standardize, self.training_inputs = Standardize(size), TrainingInputs()
+        self.standardize = Standardize(size)
+        self.input_summary = InputSummary()
         self.trend = Trend(size, self.components.num_shifts)
         self.network = (
             network
@@ -83,23 +90,29 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
                 members=members,
                 frequencies=frequencies,
                 num_levels=self.signature.num_levels,
+                embedding_size=embedding_size,
+                gaps=any(argument.allows_missing for argument in self.signature.arguments),
             )
         )
         self.history: Any = None
-        self.outcome_columns: list[str] | None = None
+        self.outcomes = Outcomes()
         # Parameters that `fit` froze when it finished, and trains again if it is called again.
         self._resting: list[str] = []
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The distribution of the outcome at each input, in the outcome's own units."""
         values = self.signature.bind(args, kwargs)
-        return validated_as_usual(self.law_at(self.featurize(values), values))
+        return self._for_users(self.law_at(self.featurize(values), values))
+
+    def _for_users(self, law: Any) -> Any:
+        law.reader = self.outcomes
+        return validated_as_usual(law)
 
     def law_at(self, features: Tensor, values: Sequence[Any] = ()) -> Any:
         """The distribution at standardised features `(*batch, k)`, read from these arguments."""
         rows = features.reshape(-1, features.shape[-1])
         outputs = [
-            self._outputs(part.expand(self.members, -1, -1)) for part in rows.split(_ROWS_AT_ONCE)
+            self.outputs(part.expand(self.members, -1, -1)) for part in rows.split(_ROWS_AT_ONCE)
         ]
         joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
         if any(isinstance(value, Tensor) and value.dtype == torch.float64 for value in values):
@@ -134,7 +147,7 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
                 however wrong the law is.
         """
         regions.check_coverage(coverage)
-        if any(isinstance(name, str) for name in getattr(self.components, "names", None) or ()):
+        if any(isinstance(name, str) for names in self.outcomes.labels.values() for name in names):
             raise ValueError("text labels have no order, and so no intervals; use region")
         law = self(*args, **kwargs)
         if calibration is None:
@@ -172,38 +185,38 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
         numbers, codes = self.raw_features(self.signature.bind(args, kwargs))
         varies = self.standardize.factor > 0
         moved = ~varies & ~torch.isclose(numbers.double(), self.standardize.centre.double())
-        several = codes.new_tensor(self.signature.num_levels) > 1
-        is_new = moved.any(-1) | ((codes == UNSEEN) & several).any(-1)
-        return self.training_inputs(self.scaled(numbers, codes[..., :0]), is_new, radius)
+        moved &= ~numbers.isnan()
+        features = self.scaled(numbers, codes[..., :0])
+        return self.input_summary(features, _gaps(numbers, codes), moved.any(-1), radius)
 
     @torch.no_grad()
-    def remember(self, values: Sequence[Any], used: Tensor | None = None) -> None:
-        """Keep the training inputs, or those that were `used`, for `localize`."""
-        rows = torch.randperm(len(values[0]))
-        rows = (rows if used is None else rows[used.cpu()[rows]])[:MAX_ROWS]
+    def remember(self, values: Sequence[Any], rows: Tensor | None = None) -> None:
+        """Summarise the training inputs, or these distinct `rows` of them, for `localize`."""
+        rows = torch.arange(len(values[0])) if rows is None else rows.cpu()
+        rows = rows[torch.randperm(len(rows))[:MAX_ROWS]]
         if self.feature_map is None:
-            numbers = self.raw_features(values)[0][rows]
+            numbers, codes = (part[rows] for part in self.raw_features(values))
         else:
-            numbers = torch.cat(
-                [
-                    self.raw_features([part])[0]
-                    for part in self.read_rows(values[0])[rows].split(1024)
-                ]
-            )
-        self.training_inputs.remember(self.scaled(numbers, numbers[:, :0]))
+            parts = [self.raw_features([x]) for x in self.read_rows(values[0])[rows].split(1024)]
+            numbers, codes = map(torch.cat, zip(*parts, strict=True))
+        self.input_summary.remember(self.scaled(numbers, codes[:, :0]), _gaps(numbers, codes))
 
     def read_outcomes(self, y: Any) -> Tensor:
         """Outcomes as the law's distributions take them: labels as codes, columns in order."""
-        y = Argument("y", (), self.outcome_columns).ordered(y) if hasattr(y, "columns") else y
-        names = getattr(self.components, "names", None)
-        return label_codes("y", y, names) if names else as_numbers("y", y)
+        return self.outcomes.read("y", y, np.ndim(y) - 1 if self.components.event_shape else None)
 
     @property
-    def classes(self) -> list[Any]:
-        """The labels of a classifier, in the order of `law(x).probs`."""
-        if not isinstance(self.components, Labels):
+    def classes(self) -> Any:
+        """A classifier's labels, in the order of `law(x).probs`.
+
+        For a joint outcome, a dict of the labels in each column that has them.
+        """
+        columns, labels = self.outcomes.columns, self.outcomes.labels
+        if isinstance(self.components, Labels):
+            return list(labels.get(0) or self.components.atoms[:, 0].tolist())
+        if not labels:
             raise AttributeError("only a law over labels has classes")
-        return list(self.components.names or self.components.atoms[:, 0].tolist())
+        return {columns[index] if columns else index: list(own) for index, own in labels.items()}
 
     def raw_features(self, values: Sequence[Any]) -> tuple[Tensor, Tensor]:
         """Numbers before standardisation, and category codes."""
@@ -222,9 +235,8 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
 
     def read_rows(self, x: Any) -> Tensor:
         """x as the feature map receives it."""
-        return read_rows(self.signature.arguments[0].ordered(x), self.feature_map).to(
-            self.trend.weight.device
-        )
+        x = frames.select("x", x, self.signature.arguments[0].columns)
+        return read_rows(x, self.feature_map).to(self.trend.weight.device)
 
     def featurize(self, values: Sequence[Any]) -> Tensor:
         """What the network receives: standardised numbers, then category codes."""
@@ -234,7 +246,8 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
         numbers = self.standardize(numbers).to(self.trend.weight.dtype)
         return torch.cat([numbers, codes.to(numbers.dtype)], -1) if codes.shape[-1] else numbers
 
-    def _outputs(self, features: Tensor) -> Tensor:
+    def outputs(self, features: Tensor) -> Tensor:
+        """The network's outputs for features `(members, B, d)`."""
         if isinstance(self.network, ResidualNetwork):
             return self.network(features)
         outputs = self.network(features[0])
@@ -248,8 +261,12 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
     def member_laws(self, features: Tensor, shift: Tensor, pool: int = 1) -> Any:
         """The laws of teams of `pool` members, for features `(members, B, d)` and their trend."""
         return self.components.mixture(
-            *pool_members(self.components(self._outputs(features), shift), pool)
+            *pool_members(self.components(self.outputs(features), shift), pool)
         )
+
+
+def _gaps(numbers: Tensor, codes: Tensor) -> Tensor:
+    return torch.cat([numbers.isnan(), codes == UNKNOWN], -1)
 
 
 def pool_members(parts: Sequence[Tensor], size: int) -> Sequence[Tensor]:

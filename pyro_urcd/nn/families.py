@@ -1,13 +1,12 @@
 """The interface of a component family, and the families that stay fixed (eq. 4)."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from ..data.arrays import as_array, as_numbers, require
+from ..data.arrays import as_numbers
 from ..distributions import EmpiricalMixture, Pushforward, SoftmaxMixture
 from ..distributions.empirical import pad_samples
 
@@ -115,35 +114,23 @@ class Labels(FixedAtoms):
 
     Args:
         values: The outcomes, `(K,)` or `(K, D)`.
-        names: What the user calls them, if they were given as text.
     """
 
-    def __init__(self, values: Any, names: Sequence[Any] | None = None) -> None:
+    def __init__(self, values: Any) -> None:
         super().__init__(as_numbers("values", values).unsqueeze(1))
-        self.has_likelihood, self.names = True, names
+        self.has_likelihood = True
         self.prior: Tensor = nn.Buffer(torch.zeros(self.num_outputs))
 
     def forward(self, outputs: Tensor, shift: Tensor) -> tuple[Tensor, ...]:
         return (outputs + self.prior,)
 
     def calibrate(self, draws: Tensor, shift: Tensor) -> None:
-        flat = draws.flatten(0, 1)
-        some = flat[:: len(flat) * self.num_outputs // 10**7 + 1].unsqueeze(1)
-        counts = (some == self.atoms[:, 0]).reshape(len(some), self.num_outputs, -1).all(-1).sum(0)
-        self.prior = (counts + 0.5).log().log_softmax(0).to(self.prior)
+        self.prior = log_frequencies(draws, self.atoms[:, 0]).to(self.prior)
 
 
-def label_values(names: Sequence[Any]) -> Tensor:
-    """What a law draws for each label: a number itself, and text its position."""
-    if all(isinstance(name, int | float) for name in names):
-        return torch.tensor(names) + 0
-    return torch.arange(len(names))
-
-
-def label_codes(name: str, labels: Any, names: Sequence[Any]) -> Tensor:
-    array, known = as_array(name, labels), {label: code for code, label in enumerate(names)}
-    codes = torch.tensor([known.get(label, -1) for label in array.flat], dtype=torch.long).reshape(
-        array.shape
-    )
-    require(codes >= 0, name, "has a label that the law does not know")
-    return label_values(names)[codes]
+def log_frequencies(draws: Tensor, values: Tensor) -> Tensor:
+    """The smoothed share of outcomes `(n, S, *event)` that equal each of `values`."""
+    flat = draws.flatten(0, 1)
+    some = flat[:: len(flat) * len(values) // 10**7 + 1].unsqueeze(1)
+    counts = (some == values).reshape(len(some), len(values), -1).all(-1).sum(0)
+    return (counts + 0.5).log().log_softmax(0)

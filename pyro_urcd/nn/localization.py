@@ -5,16 +5,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..transport.clusters import nearest
+from ..data.categories import MIN_ROWS
+from ..transport.clusters import k_means, nearest
 
-MAX_ROWS, _MAX_NUMBERS = 20_000, 1_000_000
+MAX_ROWS = 20_000
+_MAX_CENTRES, _MAX_PROBES = 256, 2000
 
 
 class Localization(NamedTuple):
-    """Each input's `distance` to the nearest training input, in standardised features.
+    """Each input's `distance` to the nearest cluster of training inputs, in standardised features.
 
-    It is `inside` if that is at most `radius`. An unseen category, or another value in a column
-    that was constant, is infinitely far.
+    It is `inside` if that is at most `radius`. Another value in a column that was constant is
+    infinitely far. So is a gap or an unknown category, unless that column had them in training.
     """
 
     distance: Tensor
@@ -22,35 +24,47 @@ class Localization(NamedTuple):
     radius: float
 
 
-class TrainingInputs(nn.Module):
-    """The training set's features, or a random part of a large one.
+class InputSummary(nn.Module):
+    """The means of clusters of training inputs, each of several rows: a microaggregation.
 
-    The radius is the distance within which 99% of them have another, as held-out rows did.
+    Attributes:
+        radius: The distance to them within which 99% of other training inputs lie.
+        has_gaps: Which columns had missing or unknown values in several rows.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.rows: Tensor = nn.Buffer(torch.zeros(0, 0))
+        self.centres: Tensor = nn.Buffer(torch.zeros(0, 0))
         self.radius: Tensor = nn.Buffer(torch.zeros(()))
+        self.has_gaps: Tensor = nn.Buffer(torch.zeros(0, dtype=torch.bool))
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: object) -> None:
-        self.rows = self.rows.new_empty(state.get(prefix + "rows", self.rows).shape)
+        for name, own in list(self.named_buffers()):
+            setattr(self, name, own.new_empty(state.get(prefix + name, own).shape))
         super()._load_from_state_dict(state, prefix, *args)
 
-    def remember(self, features: Tensor) -> None:
-        size = max(_MAX_NUMBERS // max(features.shape[1], 1), 1000)
-        self.rows = features[torch.randperm(len(features))[:size]].clone()
-        if not features.shape[1]:
-            return
-        probes = self.rows[:1000].double()
-        distances = torch.cdist(probes, self.rows.double()).fill_diagonal_(torch.inf)
-        self.radius = distances.amin(1).quantile(0.99).to(features)
+    def remember(self, features: Tensor, gaps: Tensor) -> None:
+        """Summarise distinct rows, in random order."""
+        self.has_gaps = gaps.sum(0) >= MIN_ROWS
+        features = features.nan_to_num(0)
+        num_probes = min(len(features) // 4, _MAX_PROBES)
+        probes, points = features.double().tensor_split([num_probes])
+        count = min(max(len(points) // (2 * MIN_ROWS), 1), _MAX_CENTRES)
+        centres = points.mean(0, keepdim=True)
+        if features.shape[1] and count > 1:
+            centres, index = k_means(points[: 20 * count], count, iterations=2)
+            centres = centres[index.bincount(minlength=count) >= MIN_ROWS]
+        self.centres = centres.to(features)
+        distances = nearest(probes if len(probes) >= 100 else features.double(), centres)[0]
+        self.radius = distances.quantile(0.99, interpolation="higher").to(features)
 
-    def forward(self, features: Tensor, is_new: Tensor, radius: float | None) -> Localization:
-        if not len(self.rows):
+    def forward(
+        self, features: Tensor, gaps: Tensor, is_new: Tensor, radius: float | None
+    ) -> Localization:
+        if not len(self.centres):
             raise ValueError("the law has no training set yet; fit it first")
         radius = float(self.radius) if radius is None else radius
-        flat = features.reshape(is_new.numel(), self.rows.shape[1]).double()
-        distance = nearest(flat, self.rows.double())[0].to(features).reshape(is_new.shape)
-        distance = distance.masked_fill(is_new, torch.inf)
+        flat = features.nan_to_num(0).reshape(is_new.numel(), self.centres.shape[1]).double()
+        distance = nearest(flat, self.centres.double())[0].to(features).reshape(is_new.shape)
+        distance = distance.masked_fill(is_new | (gaps & ~self.has_gaps).any(-1), torch.inf)
         return Localization(distance, distance <= radius + 1e-5, radius)

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import embedding, silu
+from torch.nn.functional import embedding, embedding_bag, silu
 
-_EMBEDDING_SIZE = 16
+from ..internals import under_transform
+
+_SIZE_PER_COLUMN = 16
 
 
 class Linear(nn.Module):
@@ -32,17 +34,22 @@ class Linear(nn.Module):
 
 
 class Embedding(nn.Module):
-    """Vectors for the categories of one column. Code 0, an unseen category, gets their mean."""
+    """The sum of a vector for each column's category. Code 0 is that column's unknown one."""
 
-    def __init__(self, members: int, num_levels: int) -> None:
+    def __init__(self, members: int, num_levels: Sequence[int], size: int) -> None:
         super().__init__()
-        self.size = min(num_levels, _EMBEDDING_SIZE)
-        self.weight = nn.Parameter(0.3 * torch.randn(members, num_levels, self.size))
+        rows = torch.tensor([0, *num_levels]).add(1).cumsum(0) - 1
+        self.starts: Tensor = nn.Buffer(rows[:-1], persistent=False)
+        weight = 0.3 / len(num_levels) ** 0.5 * torch.randn(members, int(rows[-1]), size)
+        self.weight = nn.Parameter(weight.index_fill(1, self.starts, 0))
 
     def forward(self, codes: Tensor) -> Tensor:
-        table = torch.cat([self.weight.mean(1, keepdim=True), self.weight], 1)
-        starts = torch.arange(len(table), device=codes.device).unsqueeze(1) * table.shape[1]
-        return embedding(codes.long() + starts, table.flatten(0, 1))
+        members, rows, _ = self.weight.shape
+        tables = torch.arange(members, device=codes.device)[:, None, None] * rows
+        index, table = codes.long() + self.starts + tables, self.weight.flatten(0, 1)
+        if under_transform():  # vmap has no rule for the function that needs less memory
+            return embedding(index, table).sum(-2)
+        return embedding_bag(index.flatten(0, 1), table, mode="sum").unflatten(0, index.shape[:2])
 
 
 class Waves(nn.Module):
@@ -64,6 +71,7 @@ class ResidualNetwork(nn.Module):
 
     The last `len(num_levels)` columns are category codes. The output starts at zero. A small
     `gain` in the first layer makes it start smooth, and learn detail only where the data ask.
+    With `gaps`, a feature may be NaN, which the network sees as zero and a flag.
     """
 
     def __init__(
@@ -77,18 +85,24 @@ class ResidualNetwork(nn.Module):
         num_levels: Sequence[int] = (),
         gain: float = 0.3,
         frequencies: int = 0,
+        embedding_size: int | None = None,
+        gaps: bool = False,
     ) -> None:
         super().__init__()
+        if embedding_size is None:
+            wanted = sum(min(max(count, 1), _SIZE_PER_COLUMN) for count in num_levels)
+            embedding_size = min(wanted, width)
         self.in_features = in_features
         self.sizes = {
             "width": width,
             "depth": depth,
             "members": members,
             "frequencies": frequencies,
+            "embedding_size": embedding_size,
         }
-        self.embeddings = nn.ModuleList(Embedding(members, count) for count in num_levels)
-        size = in_features + sum(min(count, _EMBEDDING_SIZE) for count in num_levels)
-        self.first = Linear(members, size, width, gain=gain)
+        self.embedding = Embedding(members, num_levels, embedding_size) if num_levels else None
+        self.first = Linear(members, in_features + embedding_size, width, gain=gain)
+        self.gaps = Linear(members, in_features, width, gain=gain) if gaps and in_features else None
         self.waves = Waves(members, in_features, frequencies) if frequencies else None
         if frequencies:
             self.detail = Linear(members, in_features * frequencies, width, gain=gain)
@@ -97,13 +111,18 @@ class ResidualNetwork(nn.Module):
         self.last = Linear(members, width, out_features, gain=0.0)
 
     def forward(self, x: Tensor, member: int | None = None) -> Tensor:
-        if self.embeddings:
-            codes = x[..., self.in_features :].unbind(-1)
-            vectors = [embed(column) for embed, column in zip(self.embeddings, codes, strict=True)]
-            x = torch.cat([x[..., : self.in_features], *vectors], -1)
-        hidden = self.first(x, member)
+        numbers = x[..., : self.in_features] if self.embedding else x
+        flags = None
+        if self.gaps is not None:
+            numbers, flags = numbers.nan_to_num(0), numbers.isnan().to(x.dtype)
+        inputs = numbers
+        if self.embedding is not None:
+            inputs = torch.cat([numbers, self.embedding(x[..., self.in_features :])], -1)
+        hidden = self.first(inputs, member)
+        if self.gaps is not None:
+            hidden = hidden + self.gaps(flags)
         if self.waves is not None:
-            hidden = hidden + self.detail(self.waves(x[..., : self.in_features]))
+            hidden = hidden + self.detail(self.waves(numbers))
         hidden = silu(hidden)
         for layer in self.hidden:
             hidden = hidden + silu(layer(hidden, member))

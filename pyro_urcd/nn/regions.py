@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from ..data.arrays import as_numbers, require_finite
+from ..distributions import InflatedMixture
 from ..distributions.tensors import element_support
 from ..seeding import seeded
 from ..transport.line import sort
 
 _POINTS = 1024
+_ABOVE = 1000  # any log-density
 
 
 def check_coverage(coverage: float) -> None:
@@ -57,7 +59,10 @@ def conformal_interval(law: Any, held_out: Any, y: Any, coverage: float) -> tupl
 
     def ends_and_unit(own: Any) -> tuple[Tensor, Tensor, Tensor]:
         low, high = central_interval(own, coverage)
-        return low, high, high - low + own.support.is_discrete
+        unit = high - low + own.support.is_discrete
+        if (unit == 0).any():  # an interval within a point mass
+            unit = torch.where(unit > 0, unit, own.stddev.clamp(min=1e-30))
+        return low, high, unit
 
     (low, high, unit), y = ends_and_unit(held_out), outcomes_for(held_out, y)
     margin = conformal_quantile(torch.maximum(low - y, y - high) / unit, coverage)
@@ -83,11 +88,17 @@ def _representatives(law: Any, size: int = _POINTS) -> Tensor:
         return law.sample((4 * size,))
 
 
+def _height(law: Any, values: Tensor) -> Tensor:
+    """The log-density, with point masses ranked above any density: they take up no room."""
+    scores = law.log_prob(values)
+    return scores + _ABOVE * law.is_atom(values) if isinstance(law, InflatedMixture) else scores
+
+
 def density_level(law: Any, coverage: float) -> Tensor:
     """The log-density above which the law has this much of its mass."""
     if coverage > 0.9999:
         raise ValueError(f"the coverage of a region is limited to 0.9999, got {coverage}")
-    scores = law.log_prob(_representatives(law, max(_POINTS // 2, round(10 / (1 - coverage)))))
+    scores = _height(law, _representatives(law, max(_POINTS // 2, round(10 / (1 - coverage)))))
     return sort(scores.movedim(0, -1))[..., int((1 - coverage) * len(scores))]
 
 
@@ -112,7 +123,7 @@ class Region:
             if not inside.all()
             else y
         )
-        return inside & (self.law.log_prob(usable) >= self.level)
+        return inside & (_height(self.law, usable) >= self.level)
 
     @property
     def intervals(self) -> Tensor:
@@ -123,9 +134,13 @@ class Region:
         tails = torch.tensor([1e-7, 1e-5, 1 - 1e-5, 1 - 1e-7]).reshape(
             -1, *(1 for _ in law.batch_shape)
         )
-        points = torch.cat([_representatives(law), law.icdf(tails)]).sort(0).values
+        points = torch.cat([_representatives(law), law.icdf(tails)])
+        if isinstance(law, InflatedMixture):
+            atoms = law.atoms.to(points).reshape(-1, *(1 for _ in law.batch_shape))
+            points = torch.cat([points, atoms.expand(-1, *law.batch_shape)])
+        points = points.sort(0).values
         points = torch.cat([points, (points[1:] + points[:-1]) / 2]).sort(0).values
-        inside = law.log_prob(points) >= self.level
+        inside = _height(law, points) >= self.level
         padded = torch.cat([inside[:1] & False, inside, inside[:1] & False])
         crossing = padded[1:] != padded[:-1]
         count = int(crossing.sum(0).max())
@@ -137,13 +152,13 @@ class Region:
         entering = padded[1:].gather(0, index)
         for _ in range(20):
             middle = (left + right) / 2
-            past = (law.log_prob(middle) >= self.level) == entering
+            past = (_height(law, middle) >= self.level) == entering
             left, right = torch.where(past, left, middle), torch.where(past, middle, right)
-        ends = ((left + right) / 2).masked_fill(~crossing.gather(0, index), math.nan)
+        ends = torch.where(entering, right, left).masked_fill(~crossing.gather(0, index), math.nan)
         return ends.movedim(0, -1).unflatten(-1, (count // 2, 2))
 
 
 def conformal_level(law: Any, held_out: Any, y: Any, coverage: float) -> Tensor:
     """Density levels moved by one amount, so that the regions cover held-out outcomes."""
-    shortfall = density_level(held_out, coverage) - held_out.log_prob(outcomes_for(held_out, y))
+    shortfall = density_level(held_out, coverage) - _height(held_out, outcomes_for(held_out, y))
     return density_level(law, coverage) - conformal_quantile(shortfall, coverage)

@@ -1,25 +1,26 @@
 """`fit`: a conditional law from data, with no tuning."""
 
-import dataclasses
-import math
+import warnings
 from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import constraints
 
+from .. import frames
 from ..data.inputs import Argument, Signature
-from ..nn import ConditionalMixture, Family, Labels
+from ..data.outcomes import Outcomes, read_outcomes
+from ..nn import ConditionalMixture, Family, NearbyAtoms
 from ..nn.conditional import read_rows
-from ..seeding import draw_seed, seeded
+from ..seeding import seeded
+from .chunks import Chunks, first_buffer
+from .examples import Examples, read_weights, require_rows
 from .law_training import build_law, default_plan, train_law
 from .objectives import Objective
-from .outcomes import read_outcomes
-from .pieces import Pieces, first_buffer
-from .plan import FOLDS, Plan, variants
-
-_TRIAL_STEPS = 250
+from .plan import plan_for_neighbours
+from .repeats import find_repeats
+from .screening import keep_common, wild_rows
+from .trials import choose_plan
 
 
 def fit(
@@ -27,7 +28,7 @@ def fit(
     y: Any = None,
     *,
     draws: Any = None,
-    support: constraints.Constraint | None = None,
+    support: Any = None,
     categorical: Collection[Any] = (),
     sample_weight: Any = None,
     components: Family | None = None,
@@ -43,12 +44,13 @@ def fit(
     """Learn the law of an outcome given x. Ctrl-C stops early and keeps the best weights.
 
     Args:
-        x: Inputs `(n,)` or `(n, d)`: a tensor, array, list, Series or DataFrame. Or, with no y,
-            what `read_folder` returns.
+        x: Inputs `(n,)` or `(n, d)`: a tensor, array or list, or a frame or series of pandas,
+            Polars or Arrow. It may have gaps. Or, with no y, what `read_folder` returns.
         y: One outcome for each input, `(n,)` or `(n, D)`.
         draws: In place of `y`, a sample for each input, `(n, S)` or `(n, S, D)`.
-        support: A `torch.distributions.constraints` set that holds all of the law's mass.
-            By default the real line, or the labels seen if outcomes are text or booleans.
+        support: A `torch.distributions.constraints` set that holds all of the law's mass; or a
+            list with one for each column of y, or a dict by column name. By default the real
+            line, or the labels seen if outcomes are text or booleans.
         categorical: Names or positions of the columns of x whose numbers are categories.
             Text and pandas categories need not be listed.
         sample_weight: A non-negative weight for each row.
@@ -72,88 +74,66 @@ def fit(
         raise ValueError("law= already fixes components, feature_map, support and categorical")
     if components is not None and support is not None:
         raise ValueError("with components=, give the support to the family itself")
-    rest = None
-    if isinstance(x, Pieces):
+    is_table, remainder = draws is None and not isinstance(x, Chunks), None
+    if isinstance(x, Chunks):
         if not (y is draws is sample_weight is None):
             raise ValueError(
                 "x holds its own outcomes, so y, draws and sample_weight cannot be given"
             )
         with seeded(seed):
-            x, y, rest = first_buffer(x)
-    family = components if law is None else law.components
-    if law is not None and law.outcome_columns and hasattr(y, "columns"):
-        y = Argument("y", (), law.outcome_columns).ordered(y)
-    outcomes, names = read_outcomes(y, draws, getattr(family, "names", None))
-    outcomes = outcomes.to(
-        device or getattr(x, "device", None) or ("cpu" if law is None else law.trend.weight.device)
-    )
+            x, y, remainder = first_buffer(x)
+    is_trained = law is not None and law.history is not None
+    outcomes, layout = read_outcomes(y, draws, law.outcomes if law and is_trained else None)
+    if layout.labels and not is_trained and not (law is components is None):
+        raise ValueError("y holds labels, which need the default components")
+    outcomes = outcomes.to(device or _device(x, law))
     categorical = [categorical] if isinstance(categorical, str | int) else list(categorical)
-    argument = Argument.describe("x", x, categorical)
-    plan = None
+    if law is None:
+        signature = Signature([_describe(x, categorical, feature_map, is_table)])
+    else:
+        signature = law.signature
+        if not is_trained:
+            signature.arguments[0].columns, law.outcomes = frames.column_names("x", x), layout
+    require_rows(x, outcomes)
+    examples = Examples([x], outcomes, read_weights(sample_weight, len(outcomes)))
     with seeded(seed):
+        is_mapped = (feature_map if law is None else law.feature_map) is not None
+        examples = _screened(examples, None if is_mapped else signature, layout, is_table)
         if law is None:
-            signature = Signature(
-                [argument if feature_map is None else _mapped(argument, x, feature_map)]
+            keep_common(signature.arguments[0], x, outcomes, examples.distinct)
+        plan = default_plan(signature, outcomes, len(examples.distinct))
+        if isinstance(components if law is None else law.components, NearbyAtoms):
+            plan = plan_for_neighbours(len(examples.distinct), signature.num_numbers)
+        elif remainder is not None:
+            plan = default_plan(signature, outcomes, remainder.num_rows)._replace(members=1)
+        elif is_table and law is components is feature_map is steps is max_time is None:
+            plan, interrupted = choose_plan(plan, signature, examples, support, layout, objective)
+            if interrupted is not None:
+                return interrupted
+        if law is None:
+            law = build_law(
+                signature, examples, support, layout, components, feature_map, plan=plan
             )
-            if rest is not None:
-                plan = default_plan(signature, outcomes, rest.num_rows)._replace(members=1)
-            elif components is feature_map is steps is max_time is None and outcomes.shape[1] == 1:
-                plan, interrupted = _choose_plan(
-                    signature, x, outcomes, support, names, sample_weight, objective
-                )
-                if interrupted is not None:
-                    return interrupted
-            law = build_law(signature, outcomes, support, names, components, feature_map, plan=plan)
-        elif law.history is None and law.signature.arguments[0].columns is None:
-            law.signature.arguments[0].columns = argument.columns
-        law.outcome_columns = (
-            [str(name) for name in y.columns] if hasattr(y, "columns") else law.outcome_columns
-        )
-        return train_law(
-            law, [x], outcomes, sample_weight, objective, steps, max_time, progress, plan, rest
-        )
+        return train_law(law, examples, objective, steps, max_time, progress, plan, remainder)
 
 
-def _choose_plan(
-    signature: Signature,
-    x: Any,
-    outcomes: Tensor,
-    support: Any,
-    names: Any,
-    weights: Any,
-    objective: Objective | None,
-) -> tuple[Plan, ConditionalMixture | None]:
-    """Try each variant briefly, with few members and the same folds, and keep those that help.
-
-    After Ctrl-C, the best trial's law is returned too.
-    """
-    plan, seed = default_plan(signature, outcomes), draw_seed()
-    schedule = dataclasses.replace(
-        plan.schedule, steps=max(_TRIAL_STEPS, plan.schedule.steps // 15)
-    )
-    best, least = None, math.inf
-    for change in [{}, *variants(plan, signature.num_numbers)]:
-        candidate = plan._replace(**change)  # type: ignore[arg-type]
-        brief = candidate._replace(members=min(plan.members, FOLDS), schedule=schedule)
-        law = build_law(signature, outcomes, support, names, plan=brief)
-        if "num_components" in change and isinstance(law.components, Labels):
-            continue
-        with seeded(seed):
-            history = train_law(
-                law, [x], outcomes, weights, objective, progress=False, plan=brief
-            ).history
-        # Chance alone moves the validation loss, and more components cost time.
-        margin = (0.15 + 8 / math.sqrt(len(outcomes))) * ("num_components" in change)
-        if best is None or min(history.validation) < least - margin:
-            plan, best, least = candidate, law, min(history.validation)
-        if history.stopped == "interrupted":
-            best.history.stopped = history.stopped
-            return plan, best
-    return plan, None
+def _device(x: Any, law: ConditionalMixture | None) -> torch.device | str:
+    if isinstance(x, Tensor):
+        return x.device
+    return "cpu" if law is None else law.trend.weight.device
 
 
-def _mapped(argument: Argument, x: Any, feature_map: nn.Module) -> Argument:
-    """Describe the features that the map gives, under the names of x's columns."""
+def _describe(
+    x: Any, categorical: list[Any], feature_map: nn.Module | None, is_table: bool
+) -> Argument:
+    """How the law reads x; with a feature map, the features that it gives."""
+    argument = Argument.describe("x", x, categorical)
+    if feature_map is None:
+        # Simulated inputs are complete, so a law of draws spends no training on gaps unasked.
+        argument.allows_missing = True
+        if not is_table and not argument.levels:
+            argument.allows_missing = bool(argument.read(x)[0].isnan().any())
+        return argument
     if argument.levels:
         raise ValueError("feature_map receives numbers only, but x has categorical columns")
     with torch.no_grad():
@@ -161,3 +141,33 @@ def _mapped(argument: Argument, x: Any, feature_map: nn.Module) -> Argument:
     if features.dim() != 2:
         raise ValueError(f"feature_map must give shape (n, features), got {tuple(features.shape)}")
     return Argument("x", (features.shape[1],), argument.columns)
+
+
+def _screened(
+    examples: Examples, signature: Signature | None, layout: Outcomes, is_table: bool
+) -> Examples:
+    """The examples with their repeats grouped and, in a table, wild outcomes left out."""
+    outcomes = examples.outcomes
+    if signature is None:  # raw rows for a feature map
+        raw = read_rows(examples.values[0], None).reshape(len(outcomes), -1)
+        numbers, columns = raw[:, :0], raw[:, :: raw.shape[1] // 256 + 1].unbind(1)
+    else:
+        numbers, codes = signature.read(examples.values)
+        numbers = numbers.detach().reshape(len(outcomes), -1)
+        columns = *numbers.unbind(1), *codes.unbind(-1)
+    examples = examples._replace(groups=find_repeats(columns, outcomes))
+    measured = [index for index in range(outcomes[0, 0].numel()) if index not in layout.labels]
+    if not is_table or not measured or examples.weights is None:
+        return examples
+    rows = examples.distinct
+    values = outcomes[rows].flatten(1)[:, measured]
+    wild = rows[wild_rows(numbers[rows].to(values.device), values).cpu()]
+    if not len(wild):
+        return examples
+    if examples.groups is not None:
+        wild = torch.isin(examples.groups, examples.groups[wild]).nonzero().squeeze(1)
+    warnings.warn(
+        f"y is far beyond all other outcomes in the rows {wild.tolist()}, which are left out",
+        stacklevel=3,
+    )
+    return examples._replace(weights=examples.weights.index_fill(0, wild, 0))

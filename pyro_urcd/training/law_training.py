@@ -1,27 +1,37 @@
 """Building a law for some data, and training it on them."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..data.arrays import as_numbers, require, require_finite
 from ..data.inputs import Signature
+from ..data.outcomes import Outcomes, read_outcomes
 from ..data.scaling import thin
-from ..distributions import GaussianMixture
-from ..nn import ConditionalMixture, Family, FixedAtoms, MovingAtoms, MovingGaussians
+from ..nn import (
+    ConditionalMixture,
+    Family,
+    FixedAtoms,
+    Inflated,
+    MovingAtoms,
+    MovingGaussians,
+    NearbyAtoms,
+)
 from ..seeding import seeded
-from . import objectives
+from . import masking, objectives
+from .chunks import Remainder
+from .default_family import default_family
+from .examples import Examples, require_rows
+from .layout import features_of, lay_out, trains
 from .loop import History, train
+from .neighbours import train_embedding
 from .objectives import Objective
-from .outcomes import default_family, read_outcomes
-from .pieces import Rest
 from .plan import FOLDS, Plan, plan_for
 from .rows import Batch, Rows
-
-_WIDENINGS = [2 ** (eighths / 8) for eighths in range(-12, 17)]
+from .widening import calibrate_widths, widen
 
 
 def default_plan(signature: Signature, outcomes: Tensor, num_rows: int | None = None) -> Plan:
@@ -33,48 +43,34 @@ def default_plan(signature: Signature, outcomes: Tensor, num_rows: int | None = 
 
 def build_law(
     signature: Signature,
-    outcomes: Tensor,
+    examples: Examples,
     support: Any = None,
-    names: list[Any] | None = None,
+    layout: Outcomes | None = None,
     components: Family | None = None,
     feature_map: nn.Module | None = None,
     kind: type[ConditionalMixture] = ConditionalMixture,
     plan: Plan | None = None,
 ) -> Any:
-    """An untrained law of the size that suits outcomes `(n, S, *event)`."""
-    plan = plan or default_plan(signature, outcomes)
+    """An untrained law of the size that suits the examples."""
+    plan, layout = plan or default_plan(signature, examples.outcomes), layout or Outcomes()
     if components is None:
-        components = default_family(outcomes, names, support, plan.num_components)
+        components = default_family(examples, layout, support, plan.num_components)
     # Members that shared a trained feature map would see each other's validation rows.
-    members = 1 if _trains(feature_map) or not components.can_pool else plan.members
-    return kind(
-        signature,
-        components,
-        feature_map=feature_map,
-        width=plan.width,
-        members=members,
-        frequencies=plan.frequencies,
-    )
+    members = 1 if trains(feature_map) or not components.can_pool else plan.members
+    sizes: dict[str, Any] = {
+        "width": plan.width,
+        "depth": plan.depth,
+        "frequencies": plan.frequencies,
+    }
+    law = kind(signature, components, feature_map=feature_map, members=members, **sizes)
+    law.outcomes = layout
+    return law
 
 
-def _trains(module: nn.Module | None) -> bool:
-    return module is not None and any(p.requires_grad for p in module.parameters())
-
-
-def require_rows(x: Any, outcomes: Tensor) -> None:
-    if len(x) != len(outcomes):
-        raise ValueError(
-            f"x has {len(x)} rows but the outcomes have {len(outcomes)}, so row "
-            f"{min(len(x), len(outcomes))} has no partner"
-        )
-
-
-def freeze(
-    law: ConditionalMixture, values: Sequence[Any], used: Tensor | None = None
-) -> ConditionalMixture:
-    """Finish a law that was trained at these inputs."""
+def freeze(law: ConditionalMixture, examples: Examples) -> ConditionalMixture:
+    """Finish a law that was trained on these examples."""
     law._resting = [name for name, p in law.named_parameters() if p.requires_grad]
-    law.requires_grad_(False).eval().remember(values, used)
+    law.requires_grad_(False).eval().remember(examples.values, examples.distinct)
     return law
 
 
@@ -83,8 +79,9 @@ def _default_objective(family: Family, outcomes: Tensor) -> Objective:
         # Against one draw, W1 would favour a point; the energy score is proper.
         has_atoms = isinstance(family, FixedAtoms | MovingAtoms) and outcomes.shape[1] > 1
         return objectives.transport if has_atoms else objectives.energy
+    smooth = family.gaussians if isinstance(family, Inflated) else family
     has_crps = (
-        isinstance(family, MovingGaussians) and family.transform is None and family.num_shifts == 1
+        isinstance(smooth, MovingGaussians) and smooth.transform is None and smooth.num_shifts == 1
     )
     # Many distinct draws at each input pin the law down, and then the likelihood is most precise.
     some = thin(outcomes, 200)
@@ -92,172 +89,115 @@ def _default_objective(family: Family, outcomes: Tensor) -> Objective:
     return objectives.blended if has_crps and is_sparse else objectives.likelihood
 
 
-def _row_weights(sample_weight: Any, size: int) -> Tensor:
-    if sample_weight is None:
-        return torch.ones(size)
-    weights = as_numbers("sample_weight", sample_weight).detach().double()
-    if weights.shape != (size,):
-        raise ValueError(f"sample_weight must have shape ({size},), got {tuple(weights.shape)}")
-    require_finite(weights, "sample_weight")
-    require(weights >= 0, "sample_weight", "is negative")
-    if not weights.any():
-        raise ValueError("sample_weight is zero in every row")
-    return (weights / weights.max()).to(torch.get_default_dtype())
-
-
 def train_law(
     law: ConditionalMixture,
-    values: Sequence[Any],
-    outcomes: Tensor,
-    sample_weight: Any = None,
+    examples: Examples,
     objective: Objective | None = None,
     steps: int | None = None,
     max_time: float | None = None,
     progress: bool | None = None,
     plan: Plan | None = None,
-    rest: Rest | None = None,
+    remainder: Remainder | None = None,
 ) -> ConditionalMixture:
-    """Calibrate a new law, train it on `outcomes` at the arguments `values`, and freeze it."""
-    family, plan = law.components, plan or default_plan(law.signature, outcomes)
-    if outcomes.shape[2:] != family.event_shape:
+    """Calibrate a new law, train it on the examples and on any `remainder`, and freeze it."""
+    family, outcomes = law.components, examples.outcomes
+    plan = plan or default_plan(law.signature, outcomes)
+    _check(family, examples, objective, remainder)
+    steps = plan.schedule.steps if steps is None else steps
+    plan = plan._replace(
+        schedule=dataclasses.replace(plan.schedule, steps=steps, max_time=max_time)
+    )
+    with _thawed(law.to(outcomes.device).eval()):
+        rows = lay_out(law, examples, law.members // FOLDS if law.members % FOLDS == 0 else 1)
+        if isinstance(family, NearbyAtoms):
+            law.history = train_embedding(law, rows, plan, progress)
+        else:
+            objective = objective or _default_objective(family, outcomes)
+            law.history = _optimize(law, rows, remainder, objective, plan, progress)
+        return freeze(law, examples)
+
+
+def _check(
+    family: Family, examples: Examples, objective: Objective | None, remainder: Remainder | None
+) -> None:
+    outcomes = examples.outcomes
+    if isinstance(family, NearbyAtoms):
+        if outcomes.shape[1] > 1 or objective is not None or remainder is not None:
+            raise ValueError(
+                "NearbyAtoms needs fit(x, y) with the rows in memory, and takes no objective; for "
+                "several draws at each input, use MovingAtoms or fit_medoids"
+            )
+    elif outcomes.shape[2:] != family.event_shape:
         raise ValueError(
             f"each outcome has shape {tuple(outcomes.shape[2:])}, but the components have "
             f"{tuple(family.event_shape)}"
         )
-    require_rows(values[0], outcomes)
-    weights = _row_weights(sample_weight, len(outcomes))
-    if weights.count_nonzero() < 2:
+    require_rows(examples.values[0], outcomes)
+    if len(examples.used) < 2:
         raise ValueError("x needs at least 2 rows, since one sample is held out for validation")
-    if objective is None:
-        objective = _default_objective(family, outcomes)
     if objective in (objectives.likelihood, objectives.blended) and not family.has_likelihood:
         raise ValueError(
             "the components have no density: give atoms a bandwidth, or use another objective"
         )
-    schedule = dataclasses.replace(
-        plan.schedule, steps=plan.schedule.steps if steps is None else steps, max_time=max_time
-    )
-    law.to(outcomes.device)
+
+
+@contextlib.contextmanager
+def _thawed(law: ConditionalMixture) -> Iterator[None]:
     for name in law._resting:
         law.get_parameter(name).requires_grad_()
     try:
-        team = law.members // FOLDS if law.members % FOLDS == 0 else 1
-        rows = _rows(law.eval(), values, outcomes, weights, team)
-        batches = _batches(law, rows, rest, plan)
-        law.history = _optimize(
-            law, rows, batches, objective, plan._replace(schedule=schedule), progress
-        )
-        return freeze(law, values, weights > 0)
+        yield
     finally:
         for name in law._resting:
             law.get_parameter(name).requires_grad_(False)
 
 
-def _batches(law: ConditionalMixture, rows: Rows, rest: Rest | None, plan: Plan) -> Iterator[Batch]:
+def _batches(
+    law: ConditionalMixture, rows: Rows, remainder: Remainder | None, plan: Plan
+) -> Iterator[Batch]:
     """Endless epochs over the rows in memory, and over any others."""
     while True:
         yield from rows.epoch(plan.batch_size, plan.num_draws)
-        for x, y in rest.epoch() if rest else ():
-            more = _rows(law, [x], read_outcomes(y, None)[0], torch.ones(len(x)), team=0)
+        for x, y in remainder.epoch() if remainder else ():
+            more = lay_out(law, Examples([x], read_outcomes(y, None)[0]), fold_size=0)
             yield from more.epoch(plan.batch_size, plan.num_draws)
 
 
 def _optimize(
     law: ConditionalMixture,
     rows: Rows,
-    batches: Iterator[Batch],
+    remainder: Remainder | None,
     objective: Objective,
     plan: Plan,
     progress: bool | None,
 ) -> History:
-    """Members learn apart, and are validated as the pooled teams that they will be used in."""
+    """Members learn apart, and each fold's are validated pooled, as they will be used."""
 
-    def total_loss(batch: Batch, pool: int = 1) -> Tensor:
-        features = batch.inputs
-        if _trains(law.feature_map):
-            features = law.featurize([features.flatten(0, 1)]).unflatten(0, batch.weights.shape)
-        losses = objective(law.member_laws(features, batch.shift, pool), batch.draws[:, ::pool])
-        return (losses * batch.weights[::pool]).sum()
+    def losses(batch: Batch, pool: int = 1) -> Tensor:
+        laws = law.member_laws(features_of(law, batch.inputs), batch.shift, pool)
+        return objective(laws, batch.draws[:, ::pool]) * batch.weights[::pool]
 
-    team, held_out = rows.team, rows.validation(8 * plan.batch_size, 4 * plan.num_draws)
-    mass = sum(batch.weights[::team].sum() for batch in held_out)
+    def mean_loss(batches: list[Batch]) -> Tensor:
+        with seeded(0):  # a random objective compares checkpoints on equal terms
+            total = torch.stack([losses(batch, rows.fold_size).sum() for batch in batches]).sum()
+        return total / sum(batch.weights[:: rows.fold_size].sum() for batch in batches)
+
+    held_out = rows.validation(8 * plan.batch_size, 4 * plan.num_draws)
+    batches, mask = _batches(law, rows, remainder, plan), masking.masking_for(law, rows.data.inputs)
+    masked = [mask(held_out[0], rows.fold_size)] if mask else []
+    if mask:
+        batches = mask.now_and_then(batches)
 
     def validate() -> Tensor:
-        with seeded(0):  # a random objective compares checkpoints on equal terms
-            return torch.stack([total_loss(b, team) for b in held_out]).sum() / mass
+        loss = mean_loss(held_out)
+        return loss.lerp(mean_loss(masked), 1 / masking.PERIOD) if masked else loss
 
-    def loss_at(factor: float) -> float:
-        widening.fill_(factor)
-        return float(validate().nan_to_num(torch.inf))
-
-    widening = getattr(law.components, "widening", torch.ones(())).fill_(1)
-    history = train(
-        law, batches, lambda b: total_loss(b) / b.weights.numel(), validate, plan.schedule, progress
-    )
-    is_single = rows.draws.shape[1] == 1 and isinstance(law.components, MovingGaussians)
-    if is_single and history.stopped != "interrupted":
-        # Widths fit the training rows, which are predicted better than new ones.
+    widen(law, 1.0)
+    history = train(law, batches, lambda b: losses(b).mean(), validate, plan.schedule, progress)
+    if rows.data.draws.shape[1] == 1 and history.stopped != "interrupted":
         try:
-            with torch.no_grad():
-                widening.fill_(min(_WIDENINGS, key=loss_at))
-                widening.mul_(_pooling_gain(law, held_out[0], team))
+            calibrate_widths(law, lambda: mean_loss(held_out), held_out[0], rows.fold_size)
         except KeyboardInterrupt:
-            widening.fill_(1)
+            widen(law, 1.0)
             history.stopped = "interrupted"
     return history
-
-
-def _pooling_gain(law: ConditionalMixture, batch: Batch, team: int) -> Tensor | float:
-    """The factor on a team's widths that suits all members pooled, which err less, spread more."""
-    if team == 1:
-        return 1.0
-    members = law.member_laws(batch.inputs, batch.shift)
-    members = getattr(members, "base_dist", members)
-    if not isinstance(members, GaussianMixture):
-        return 1.0
-    between = members.mean.unflatten(0, (-1, team)).var(1)
-    share = (between / members.variance.unflatten(0, (-1, team)).mean(1)).clamp(max=2).mean()
-    return (1 - 2 * (1 / team - 1 / law.members) * share).clamp(min=0.5).sqrt()
-
-
-@torch.no_grad()
-def _rows(
-    law: ConditionalMixture, values: Sequence[Any], outcomes: Tensor, weights: Tensor, team: int
-) -> Rows:
-    """Calibrate the law if it is new, and lay out the data as it trains on them.
-
-    With `team` 0, these are further rows, of which none are held out.
-    """
-    device, mapped = law.trend.weight.device, _trains(law.feature_map)
-    draws = law.components.prepare(outcomes.to(device, torch.float64))
-    if mapped:
-        inputs, codes = law.read_rows(values[0]), None
-    else:
-        inputs, codes = law.raw_features(values)
-    weights = weights.to(device)
-    if not weights.all():  # rows without weight must not sway the scaling either
-        kept = weights > 0
-        inputs, draws, weights = inputs[kept], draws[kept], weights[kept]
-        codes = None if codes is None else codes[kept]
-    is_new = law.history is None and team > 0
-    if is_new:
-        law.standardize.calibrate(law.raw_features([thin(inputs, 2048)])[0] if mapped else inputs)
-    if codes is not None:
-        inputs = torch.cat(
-            [
-                law.scaled(*part)
-                for part in zip(inputs.split(2**16), codes.split(2**16), strict=True)
-            ]
-        )
-    shift = (
-        law.trend.weight.new_zeros(len(draws), law.components.num_shifts)
-        if mapped
-        else law.trend(inputs)
-    )
-    if is_new:
-        locations = law.components.locations(draws)
-        if locations is not None and not mapped:
-            shift = law.trend.calibrate(inputs, locations.mean(1))
-        law.components.calibrate(draws, shift)
-    dtype = torch.promote_types(shift.dtype, law.components.dtype)
-    return Rows(inputs, shift, draws.to(dtype), weights, law.members, team)

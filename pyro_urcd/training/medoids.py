@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..data.arrays import narrow
 from ..data.inputs import Argument, Signature
+from ..data.outcomes import read_outcomes
 from ..data.scaling import Standardize
 from ..distributions import EmpiricalMixture
 from ..nn import ConditionalMixture, FixedAtoms
@@ -16,9 +17,9 @@ from ..transport.distance import between
 from ..transport.line import sort
 from ..transport.measures import Measure
 from ..transport.quantization import quantize
-from .law_training import freeze, require_rows
+from .examples import Examples, require_rows
+from .law_training import freeze
 from .loop import Schedule, train
-from .outcomes import read_outcomes
 
 _MAX_COMPONENTS = 20_000  # the classifier has an output for each
 
@@ -98,7 +99,7 @@ def fit_medoids(
         )
         batches = (torch.randint(len(labels), (256,)) for _ in range(schedule.steps))
         law.history = train(law, batches, loss, lambda: loss(checked), schedule, progress)
-        return freeze(law, [x])
+        return freeze(law, Examples([x], outcomes))
 
 
 def _cover(draws: Tensor, tolerance: float) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..distributions import EmpiricalMixture, scores
+from ..distributions import EmpiricalMixture, GaussianMixture, InflatedMixture, scores
 from ..transport.distance import between
 from ..transport.line import sort
 from ..transport.measures import from_atoms, from_samples, is_atomic
@@ -21,6 +21,8 @@ def likelihood(law: Any, draws: Tensor) -> Tensor:
 
 def crps(law: Any, draws: Tensor) -> Tensor:
     """The mean continuous ranked probability score. For vectors it sees only the marginals."""
+    if isinstance(law, InflatedMixture) and isinstance(law.base, GaussianMixture):
+        law = law.as_gaussians()  # the closed form; clamping could only lower the score
     return scores.crps(law, draws).mean(0)
 
 
@@ -49,6 +51,8 @@ def energy(law: Any, draws: Tensor) -> Tensor:
     It is summed over them, so the weights get exact gradients. For scalars it is the CRPS.
     """
     size = law.event_shape.numel()
+    if isinstance(law, InflatedMixture):
+        return crps(law, draws)
     if is_atomic(law):
         (first, weights), second = from_atoms(law), None
     else:

@@ -16,6 +16,7 @@ class Plan(NamedTuple):
     batch_size: int
     schedule: Schedule
     frequencies: int = 0
+    depth: int = 3
     num_draws: int = 32
 
 
@@ -50,3 +51,8 @@ def variants(plan: Plan, num_numbers: int) -> list[dict[str, int]]:
     frequencies = min(12, 256 // max(num_numbers, 1))
     sharper = [{"frequencies": frequencies}] if num_numbers and frequencies >= 4 else []
     return [*sharper, {"num_components": 3 * plan.num_components}]
+
+
+def plan_for_neighbours(num_rows: int, num_numbers: int) -> Plan:
+    schedule = Schedule(2500, 0.01, 0.03, check_every=100, patience=5)
+    return Plan(1, 1, 128, 512, schedule, frequencies=0)

@@ -10,48 +10,62 @@ from ..transport.line import sort
 
 
 class Batch(NamedTuple):
-    """Inputs and trend `(M, B, *)`, outcomes `(S, M, B, *event)` and row weights `(M, B)`."""
+    """Inputs and trend `(M, B, *)`, outcomes `(S, M, B, *event)`, weights and groups `(M, B)`."""
 
     inputs: Tensor
     shift: Tensor
     draws: Tensor
     weights: Tensor
+    groups: Tensor
 
 
 class Rows:
-    """Each team of members holds out a different tenth of the rows, so together they see all."""
+    """Each fold of members holds out a different tenth of the rows, so together they see all.
 
-    def __init__(
-        self, inputs: Tensor, shift: Tensor, draws: Tensor, weights: Tensor, members: int, team: int
-    ) -> None:
+    The rows of a group are never on both sides.
+
+    Args:
+        fold_size: How many members hold out the same rows; 0 if none are held out.
+    """
+
+    def __init__(self, data: Batch, members: int, fold_size: int) -> None:
+        draws, size = data.draws, len(data.draws)
         if draws[0, 0].numel() == 1 and draws.shape[1] > 1:
             # Evenly spaced picks from sorted draws are a stratified sample.
             draws = sort(draws.flatten(1)).reshape(draws.shape)
-        self.inputs, self.shift, self.draws = inputs, shift, draws
-        self.weights = weights / weights.mean()
-        size = len(draws)
-        self.team, held = team, min(max(size // 10, 1), 10_000 * team // members)
-        order = torch.randperm(size, device=draws.device)
-        folds = torch.stack(
-            [order.roll(-(member // max(team, 1)) * held) for member in range(members)]
-        )
-        self.validation_rows, self.training_rows = folds[:, :held], folds[:, held:]
+        self.data = data._replace(draws=draws, weights=data.weights / data.weights.mean())
+        self.fold_size = fold_size
+        held = min(max(size // 10, 1), 10_000 * fold_size // members)
+        ranks = torch.randperm(int(data.groups.max()) + 1, device=draws.device)
+        order = ranks[data.groups].argsort()
+        folds = [order.roll(-fold * held) for fold in range(members // (fold_size or members))]
+        repeats = members // len(folds)
+        self.validation_rows = torch.stack([f[:held] for f in folds]).repeat_interleave(repeats, 0)
+        apart = [self._apart(fold[held:], fold[:held]) for fold in folds]
+        self.training_rows = torch.stack(apart).repeat_interleave(repeats, 0)
 
-    def _batch(self, rows: Tensor, num_draws: int) -> Batch:
-        available = self.draws.shape[1]
+    def _apart(self, training: Tensor, validation: Tensor) -> Tensor:
+        """The training rows, with others in place of those whose group is held out."""
+        groups = self.data.groups
+        kept = training[~torch.isin(groups[training], groups[validation])]
+        return kept.repeat(-(-len(training) // len(kept)))[: len(training)]
+
+    def batch(self, rows: Tensor, num_draws: int = 1) -> Batch:
+        data, available = self.data, self.data.draws.shape[1]
         if available <= num_draws:
-            draws = self.draws[rows].movedim(2, 0)
+            draws = data.draws[rows].movedim(2, 0)
         else:
             steps = torch.arange(num_draws, device=rows.device)[:, None, None] * available
-            draws = self.draws[rows, (steps + torch.randint_like(rows, available)) // num_draws]
-        return Batch(self.inputs[rows], self.shift[rows], draws.contiguous(), self.weights[rows])
+            draws = data.draws[rows, (steps + torch.randint_like(rows, available)) // num_draws]
+        inputs, shift = data.inputs[rows], data.shift[rows]
+        return Batch(inputs, shift, draws.contiguous(), data.weights[rows], data.groups[rows])
 
     def epoch(self, batch_size: int, num_draws: int) -> Iterator[Batch]:
         """Each member's training rows, in an order of its own."""
         size = self.training_rows.shape[1]
         shuffled = [rows[torch.randperm(size, device=rows.device)] for rows in self.training_rows]
         for rows in torch.stack(shuffled).tensor_split(max(round(size / batch_size), 1), 1):
-            yield self._batch(rows, num_draws)
+            yield self.batch(rows, num_draws)
 
     def validation(self, batch_size: int, num_draws: int) -> list[Batch]:
-        return [self._batch(rows, num_draws) for rows in self.validation_rows.split(batch_size, 1)]
+        return [self.batch(rows, num_draws) for rows in self.validation_rows.split(batch_size, 1)]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from .. import frames
 from ..distributions.tensors import PIECE, broadcast_shapes
 from ..seeding import seeded
 from . import line
@@ -37,10 +38,10 @@ def wasserstein(
 
     Args:
         p: A distribution, or samples laid out as `sample` returns them: `(S, *batch, *event)`.
-        q: The same, with any number of samples.
-        event_dim: 0 for scalar events, 1 for vectors. A distribution supplies it. Between
-            samples, `(S,)` holds scalars and `(S, D)` vectors; pass 0 if the last axis is
-            instead a batch of scalar samples, such as the rows of a simulated site.
+        q: The same, with any number of samples. Frames' columns are matched by name.
+        event_dim: 0 for scalar events, 1 for vectors. Samples `(S, k)` on both sides need it:
+            they could be k-vectors, or a batch of k scalars such as the rows of a simulated site.
+            A distribution supplies it. Frames and `num_projections` imply vectors.
         p_weights: Weights of `p`'s samples, `(S,)` or `(S, *batch)`; normalised here.
         q_weights: Weights of `q`'s samples.
         metric: A ground metric in place of the Euclidean one: from points `(n, D)` and `(m, D)`
@@ -57,18 +58,40 @@ def wasserstein(
     for name, count in (("num_projections", num_projections), ("num_samples", num_samples)):
         if count is not None and count < 1:
             raise ValueError(f"{name} must be positive, got {count}")
-    event_dim = _event_dim(p, q, event_dim)
+    names = [_coordinate_names(name, value) for name, value in (("p", p), ("q", q))]
+    if names[0] and names[1]:
+        if set(names[0]) != set(names[1]):
+            raise ValueError(f"p has the columns {names[0]}, but q has {names[1]}")
+        order = names[1] if isinstance(q, Distribution) else names[0]
+        p, q = frames.select("p", p, order), frames.select("q", q, order)
+    event_dim = _event_dim(p, q, event_dim, any(names) or bool(num_projections))
     with seeded(seed):
         first = as_measure("p", p, p_weights, event_dim, num_samples, bool(num_projections))
         second = as_measure("q", q, q_weights, event_dim, num_samples, bool(num_projections))
         return between(first, second, num_projections, metric)
 
 
-def _event_dim(p: Any, q: Any, given: int | None) -> int:
+def _coordinate_names(name: str, value: Any) -> list[str] | None:
+    """A frame's columns, or those that a fitted law was trained on."""
+    if isinstance(value, Distribution):
+        return getattr(getattr(value, "reader", None), "columns", None)
+    return frames.column_names(name, value)
+
+
+def _event_dim(p: Any, q: Any, given: int | None, suggests_vectors: bool) -> int:
     known = {len(law.event_shape) for law in (p, q) if isinstance(law, Distribution)}
     known |= set() if given is None else {given}
     if not known:
-        return int(np.ndim(p) > 1 and np.ndim(q) > 1)
+        shapes = tuple(np.shape(p)), tuple(np.shape(q))
+        if min(map(len, shapes)) < 2:
+            return 0
+        if suggests_vectors or shapes[0][-1] == shapes[1][-1] == 1:
+            return 1
+        raise ValueError(
+            f"samples of shapes {shapes[0]} and {shapes[1]} could be vectors, or a batch of "
+            "scalars. Pass event_dim=1 for one distance between vectors, or event_dim=0 for one "
+            "for each column"
+        )
     if known not in ({0}, {1}):
         raise ValueError(f"p, q and event_dim must agree on 0 or 1 event dimensions, got {known}")
     return known.pop()

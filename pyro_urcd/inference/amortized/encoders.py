@@ -37,8 +37,8 @@ class Encoder(nn.Module):
         """Fixed features `(B, k)`. They are standardised afterwards."""
         return torch.cat([data.rows.flatten(1), data.rest], 1)
 
-    def learned(self, data: Data) -> Tensor:
-        return data.rows.new_zeros(len(data.rows), 0, dtype=torch.get_default_dtype())
+    def learned(self, data: Data, dtype: torch.dtype) -> Tensor:
+        return data.rows.new_zeros(len(data.rows), 0, dtype=dtype)
 
 
 class _RowEncoder(Encoder):
@@ -61,10 +61,10 @@ class _RowEncoder(Encoder):
         log_deviation = torch.where(deviation > 0, deviation, 1e-3 * unit).log()
         return weights, mean[:, 0], log_deviation[:, 0], centred / log_deviation.exp()
 
-    def _views(self, data: Data) -> tuple[Tensor, Tensor]:
+    def _views(self, data: Data, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         weights, _, _, own = self._moments(data)
         views = torch.cat([self.standardize(data.rows).clamp(-10, 10), own], -1)
-        return views.to(torch.get_default_dtype()), weights.to(torch.get_default_dtype())
+        return views.to(dtype), weights.to(dtype)
 
 
 class SetEncoder(_RowEncoder):
@@ -89,8 +89,8 @@ class SetEncoder(_RowEncoder):
             [mean, log_deviation, correlations, count.log(), count.rsqrt(), data.rest], 1
         )
 
-    def learned(self, data: Data) -> Tensor:
-        views, weights = self._views(data)
+    def learned(self, data: Data, dtype: torch.dtype) -> Tensor:
+        views, weights = self._views(data, dtype)
         return (weights.mT @ self.network(views))[:, 0]
 
 
@@ -115,8 +115,8 @@ class SeriesEncoder(_RowEncoder):
         samples = data.rows[:, torch.linspace(0, own.shape[1] - 1, min(16, own.shape[1])).long()]
         return torch.cat([mean, log_deviation, *lags, samples.flatten(1), data.rest], 1)
 
-    def learned(self, data: Data) -> Tensor:
-        windows = self._views(data)[0].unfold(1, self.window, 1).flatten(2)
+    def learned(self, data: Data, dtype: torch.dtype) -> Tensor:
+        windows = self._views(data, dtype)[0].unfold(1, self.window, 1).flatten(2)
         time = torch.linspace(-1, 1, windows.shape[1]).to(windows).expand(len(windows), -1)
         return self.network(torch.cat([windows, time.unsqueeze(-1)], -1)).mean(1)
 
@@ -139,7 +139,5 @@ class OwnEncoder(_RowEncoder):
     def statistics(self, data: Data) -> Tensor:
         return torch.cat([*self._moments(data)[1:3], data.rest], 1)
 
-    def learned(self, data: Data) -> Tensor:
-        return self.module(
-            self.standardize(data.rows).to(torch.get_default_dtype()).reshape(-1, *self.shape)
-        )
+    def learned(self, data: Data, dtype: torch.dtype) -> Tensor:
+        return self.module(self.standardize(data.rows).to(dtype).reshape(-1, *self.shape))

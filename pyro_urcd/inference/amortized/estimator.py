@@ -83,7 +83,8 @@ class Estimator(nn.Module):
 
     def forward(self, data: Data, pooled: bool = True) -> Any:
         """The law of the latent vector; unless `pooled`, each member's, with a leading axis."""
-        features = torch.cat([self.statistics(data), self.encoder.learned(data)], 1)
+        statistics = self.statistics(data)
+        features = torch.cat([statistics, self.encoder.learned(data, statistics.dtype)], 1)
         if pooled or self.law.members == 1:
             shared = self.law.law_at(features)
         else:

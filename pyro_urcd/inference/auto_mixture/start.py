@@ -40,7 +40,9 @@ def search(joint: LogJoint, initial: Tensor, count: int, full: bool) -> Gaussian
     is_cheap = chunk_size >= 256  # a costly model gets fewer starts and steps
     size = count * (32 if chunk_size >= 1024 else 4 if is_cheap else 1)
     # A quarter of the starts, and any draws that fail, come from a box around `initial`.
-    boxed = initial + 4 * torch.rand(size, initial.shape[1]).to(initial) - 2
+    offsets = 4 * torch.rand(size, initial.shape[1]).to(initial) - 2
+    offsets[1::2] = -offsets[:-1:2]  # in mirrored pairs, so that a few cannot all fall on one side
+    boxed = initial + offsets
     drawn = joint.draw_prior(boxed)
     usable = drawn.isfinite().all(1) & (torch.arange(size, device=drawn.device) % 4 > 0)
     starts = torch.cat([initial, torch.where(usable.unsqueeze(1), drawn, boxed)])

@@ -20,6 +20,7 @@ from ...model.ensemble import as_model
 from ...model.forward import refuse_unreadable_arguments, refuse_wrong_laws
 from ...nn import Family, Labels
 from ...seeding import seeded
+from ...training.examples import Examples
 from ...training.law_training import build_law, train_law
 from ..predictor import Predictor
 from ..sources import call_like, latent_source
@@ -47,7 +48,7 @@ def distill(
     resample: Collection[str] = (),
     roles: Mapping[str, str] | None = None,
     extrapolate: bool = False,
-    support: constraints.Constraint | None = None,
+    support: Any = None,
     uncertainty: bool = False,
     model_kwargs: Mapping[str, Any] | None = None,
     num_members: int | None = None,
@@ -82,7 +83,7 @@ def distill(
         resample: Latents to redraw from their conditional prior, as for a new group.
         roles: Overrides of what `describe` shows.
         extrapolate: Lets the law answer at inputs beyond those that it learned.
-        support: The outcome's constraint, in place of the site's own.
+        support: The outcome's constraint, or a list as in `fit`, in place of the sites' own.
         uncertainty: Also fits `law.mean_law` and `law.uncertainty`.
         model_kwargs: The model's keyword arguments.
         num_members: Makes `model` a factory, to be called this many times for an ensemble.
@@ -186,7 +187,7 @@ def _trained(
     task: Task,
     values: Values,
     draws: Values,
-    support: constraints.Constraint | None,
+    support: Any,
     components: Family | None,
     moments: Moments | None,
     options: dict[str, Any],
@@ -195,8 +196,9 @@ def _trained(
     if support is None and components is None:
         support, ceiling = outcome_support(task, outcomes)
     signature = task.signature(values, ceiling)
-    law = build_law(signature, outcomes, support, components=components, kind=PredictiveLaw)
-    train_law(law, list(values.values()), outcomes, **options)
+    examples = Examples(list(values.values()), outcomes)
+    law = build_law(signature, examples, support, components=components, kind=PredictiveLaw)
+    train_law(law, examples, **options)
     if task.inputs:  # a small budget may have missed some of the given rows
         rows = [task.call.values[n] if n in task.inputs else v[:1] for n, v in values.items()]
         parts = [
@@ -207,7 +209,7 @@ def _trained(
             torch.cat([part.double().expand(task.num_rows, -1) for part in parts], 1)
         )
     if moments is not None:
-        fit_parts(law, task, moments, list(values.values()), draws, options)
+        fit_parts(law, task, moments, list(values.values()), draws, support, options)
     return law
 
 

@@ -101,7 +101,7 @@ class EnsembleLaw(PredictiveLaw):
         )
 
     def forward(self, *args: Any, **kwargs: Any) -> GaussianMixture:
-        return self._mixture(*self._predict(args, kwargs))
+        return self._for_users(self._mixture(*self._predict(args, kwargs)))
 
     @property
     def mean_law(self) -> Callable[..., GaussianMixture]:  # type: ignore[override]

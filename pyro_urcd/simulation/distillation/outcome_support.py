@@ -17,16 +17,14 @@ _UNBOUNDED = {"lower_bound": -math.inf, "upper_bound": math.inf}
 
 
 def outcome_support(task: Task, outcomes: Tensor) -> tuple[Any, str | None]:
-    """The targets' joint support, and any input that is their upper bound, as trials are."""
+    """The targets' supports, and any input that is their upper bound, as trials are."""
     laws, sites = task.predictor.model.laws, task.structure.sites
     if not any(sites[name].support for name in task.targets):
         is_whole = not outcomes.is_floating_point() and outcomes.dtype != torch.bool
         return (_integers(task, outcomes) if is_whole else None), None
     declared = {name: support_of(laws.get(name)) for name in task.targets}
-    if list(declared.values()) == [constraints.one_hot]:
-        return constraints.one_hot, None
     parts = [_site_support(task, name, constraint) for name, constraint in declared.items()]
-    return Support.join([support for support, _ in parts]), parts[0][1]
+    return [support for support, _ in parts], parts[0][1]
 
 
 def _integers(task: Task, outcomes: Tensor) -> Support:

@@ -7,10 +7,11 @@ from typing import Any
 from torch import Tensor
 from torch.distributions import constraints
 
+from ...data.supports import read_parts
 from ...execution.vmap import Values
-from ...internals import validated_as_usual
 from ...model import ModelStructure
 from ...nn import ConditionalMixture
+from ...training.examples import Examples
 from ...training.law_training import build_law, train_law
 from .domain import Domain, ForScoring
 from .report import DistillationReport
@@ -57,12 +58,13 @@ class PredictiveLaw(ConditionalMixture):
         numbers, codes = self.raw_features(values)
         is_free = self.extrapolate if extrapolate is None else extrapolate
         problem = None if is_free else self.domain.check(numbers, self.signature)
-        law = validated_as_usual(self.law_at(self.scaled(numbers, codes), values))
+        law = self._for_users(self.law_at(self.scaled(numbers, codes), values))
         return law if problem is None else ForScoring(law, problem)
 
-    def remember(self, values: Sequence[Any], used: Tensor | None = None) -> None:
-        self.domain.include(self.raw_features(values)[0], first=not len(self.training_inputs.rows))
-        super().remember(values, used)
+    def remember(self, values: Sequence[Any], rows: Tensor | None = None) -> None:
+        is_first = not len(self.input_summary.centres)
+        self.domain.include(self.raw_features(values)[0], first=is_first)
+        super().remember(values, rows)
 
     def uncertainty(self, *args: Any, **kwargs: Any) -> Uncertainty:
         """The split of each row's variance; for a classifier, of its entropy."""
@@ -83,6 +85,7 @@ def fit_parts(
     moments: Moments,
     values: Sequence[Tensor],
     draws: Values,
+    support: Any,
     options: dict[str, Any],
 ) -> None:
     """Give a law its `mean_law`, and the regression behind `uncertainty`."""
@@ -92,19 +95,21 @@ def fit_parts(
     if not (mean.isfinite().all() and noise.isfinite().all()):
         raise ValueError(f"uncertainty needs a finite mean and variance of {task.targets}")
     split = moments.split(mean, noise, inner)
-    support: Any = getattr(law.components, "support", None)
     if moments.is_binary:
         mean = mean[..., 1].reshape(*mean.shape[:2], *law.components.event_shape)
         support = constraints.unit_interval
     elif moments.is_classifier:
         support = constraints.simplex
-    elif support is not None:
-        support = dataclasses.replace(support, discrete=False)
+    else:
+        parts = read_parts(getattr(law.components, "support", support), mean[0, 0].numel())
+        support = [dataclasses.replace(part, discrete=False) for part in parts]
     signature = dataclasses.replace(law.signature, ceiling=None)
-    law.mean_law = build_law(signature, mean, support, kind=PredictiveLaw)
-    train_law(law.mean_law, values, mean, **options)
+    law.mean_law = build_law(signature, Examples(values, mean), support, kind=PredictiveLaw)
+    train_law(law.mean_law, Examples(values, mean), **options)
     family, outcomes = PositiveMeans(split[0].numel()), split.reshape(len(split), 1, -1)
-    law.parts = build_law(signature, outcomes, components=family, kind=PredictiveLaw)
-    train_law(law.parts, values, outcomes, objective=family.deviance, **options)
+    law.parts = build_law(
+        signature, Examples(values, outcomes), components=family, kind=PredictiveLaw
+    )
+    train_law(law.parts, Examples(values, outcomes), objective=family.deviance, **options)
     law.mean_law.domain = law.parts.domain = law.domain
     law.part_shape = tuple(split.shape[2:])

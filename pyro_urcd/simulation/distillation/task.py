@@ -197,5 +197,5 @@ class Task:
         known = self.predictor.covered | self.predictor.fixed | set(self.given)
         argument.closed = [c for c, own in categories.items() if own.differ or known & {*own.sites}]
         for column in categories.keys() - argument.closed:
-            del argument.levels[column][1:]  # groups that are drawn afresh share one vector
+            argument.levels[column] = []  # groups that are drawn afresh are all unknown
         return argument
