@@ -15,12 +15,12 @@ from ..data.categories import UNKNOWN
 from ..data.inputs import Argument, Signature
 from ..data.outcomes import Outcomes
 from ..data.scaling import Standardize, Trend
-from ..internals import under_transform, validated_as_usual
+from ..internals import all_true, under_transform, validated_as_usual
 from . import regions
 from .families import Family, Labels
 from .localization import MAX_ROWS, InputSummary, Localization
 from .moving import MovingGaussians
-from .network import ResidualNetwork
+from .network import Fallback, ResidualNetwork
 
 _ROWS_AT_ONCE = 4096  # keeps a large batch's activations in the cache
 
@@ -41,6 +41,7 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
         frequencies: How many learned waves of each feature the default network also sees. They
             help where the outcome changes sharply with a feature.
         embedding_size: The length of the vector that stands for a row's categories.
+        gaps: Whether the default network is told which features are missing.
 
     Attributes:
         history: The losses of the last `fit`, or None.
@@ -58,6 +59,7 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
         members: int = 1,
         frequencies: int = 0,
         embedding_size: int | None = None,
+        gaps: bool = False,
     ) -> None:
         nn.Module.__init__(self)
         if min(width, depth, members) < 1:
@@ -91,9 +93,10 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
                 frequencies=frequencies,
                 num_levels=self.signature.num_levels,
                 embedding_size=embedding_size,
-                gaps=any(argument.allows_missing for argument in self.signature.arguments),
+                gaps=gaps,
             )
         )
+        self.fallback: Fallback | None = None
         self.history: Any = None
         self.outcomes = Outcomes()
         # Parameters that `fit` froze when it finished, and trains again if it is called again.
@@ -186,8 +189,8 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
         varies = self.standardize.factor > 0
         moved = ~varies & ~torch.isclose(numbers.double(), self.standardize.centre.double())
         moved &= ~numbers.isnan()
-        features = self.scaled(numbers, codes[..., :0])
-        return self.input_summary(features, _gaps(numbers, codes), moved.any(-1), radius)
+        features, size = self.scaled(numbers, codes), numbers.shape[-1]
+        return self.input_summary(features[..., :size], self.gaps(features), moved.any(-1), radius)
 
     @torch.no_grad()
     def remember(self, values: Sequence[Any], rows: Tensor | None = None) -> None:
@@ -199,7 +202,8 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
         else:
             parts = [self.raw_features([x]) for x in self.read_rows(values[0])[rows].split(1024)]
             numbers, codes = map(torch.cat, zip(*parts, strict=True))
-        self.input_summary.remember(self.scaled(numbers, codes[:, :0]), _gaps(numbers, codes))
+        features = self.scaled(numbers, codes)
+        self.input_summary.remember(features[:, : numbers.shape[1]], self.gaps(features))
 
     def read_outcomes(self, y: Any) -> Tensor:
         """Outcomes as the law's distributions take them: labels as codes, columns in order."""
@@ -246,8 +250,20 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
         numbers = self.standardize(numbers).to(self.trend.weight.dtype)
         return torch.cat([numbers, codes.to(numbers.dtype)], -1) if codes.shape[-1] else numbers
 
+    def gaps(self, features: Tensor) -> Tensor:
+        """Which features are missing numbers or unknown categories."""
+        numbers, codes = features.tensor_split([self.signature.num_numbers], -1)
+        return torch.cat([numbers.isnan(), codes == UNKNOWN], -1)
+
     def outputs(self, features: Tensor) -> Tensor:
         """The network's outputs for features `(members, B, d)`."""
+        if self.fallback is not None:
+            is_unusual = (self.gaps(features) & self.fallback.columns).any(-1, keepdim=True)
+            if all_true(is_unusual) and features.numel():
+                return self.fallback(features)
+            if not all_true(~is_unusual):
+                usual = self.network(features.masked_fill(is_unusual, 0))
+                return torch.where(is_unusual, self.fallback(features), usual)
         if isinstance(self.network, ResidualNetwork):
             return self.network(features)
         outputs = self.network(features[0])
@@ -263,10 +279,6 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
         return self.components.mixture(
             *pool_members(self.components(self.outputs(features), shift), pool)
         )
-
-
-def _gaps(numbers: Tensor, codes: Tensor) -> Tensor:
-    return torch.cat([numbers.isnan(), codes == UNKNOWN], -1)
 
 
 def pool_members(parts: Sequence[Tensor], size: int) -> Sequence[Tensor]:

@@ -1,6 +1,7 @@
 """The default network: residual MLPs that run side by side as one batched network."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -92,13 +93,14 @@ class ResidualNetwork(nn.Module):
         if embedding_size is None:
             wanted = sum(min(max(count, 1), _SIZE_PER_COLUMN) for count in num_levels)
             embedding_size = min(wanted, width)
-        self.in_features = in_features
-        self.sizes = {
+        self.in_features, self.out_features, self.num_levels = in_features, out_features, num_levels
+        self.sizes: dict[str, Any] = {
             "width": width,
             "depth": depth,
             "members": members,
             "frequencies": frequencies,
             "embedding_size": embedding_size,
+            "gaps": gaps,
         }
         self.embedding = Embedding(members, num_levels, embedding_size) if num_levels else None
         self.first = Linear(members, in_features + embedding_size, width, gain=gain)
@@ -127,3 +129,33 @@ class ResidualNetwork(nn.Module):
         for layer in self.hidden:
             hidden = hidden + silu(layer(hidden, member))
         return self.last(hidden, member)
+
+
+class Fallback(nn.Module):
+    """A second network, for rows with a gap in one of the `columns` that seldom had any.
+
+    Args:
+        sizes: Its keywords for `ResidualNetwork`.
+        main: The network whose inputs and outputs it shares.
+    """
+
+    def __init__(self, sizes: dict[str, Any], main: Any, columns: Tensor) -> None:
+        super().__init__()
+        shapes = main.in_features, main.out_features
+        self.network = ResidualNetwork(*shapes, num_levels=main.num_levels, **sizes)
+        self.columns: Tensor = nn.Buffer(columns)
+
+    @classmethod
+    def starting_from(cls, main: Any, columns: Tensor, step: int) -> "Fallback":
+        """A copy of every `step`-th member of the main network."""
+        sizes = main.sizes | {"members": main.sizes["members"] // step, "gaps": True}
+        self = cls(sizes, main, columns).to(main.first.weight)
+        state = {name: tensor[::step] for name, tensor in main.state_dict().items()}
+        self.network.load_state_dict(state, strict=False)
+        return self
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Each of its members answers for an equal share of those along the first axis."""
+        share = len(x) // self.network.sizes["members"]
+        outputs = self.network(x[::share])
+        return outputs if share == 1 else outputs.repeat_interleave(share, 0)

@@ -21,12 +21,13 @@ from ..nn import (
     NearbyAtoms,
 )
 from ..seeding import seeded
-from . import masking, objectives
+from . import objectives
 from .chunks import Remainder
 from .default_family import default_family
 from .examples import Examples, require_rows
 from .layout import features_of, lay_out, trains
 from .loop import History, train
+from .masking import add_fallback
 from .neighbours import train_embedding
 from .objectives import Objective
 from .plan import FOLDS, Plan, plan_for
@@ -62,6 +63,7 @@ def build_law(
         "depth": plan.depth,
         "frequencies": plan.frequencies,
     }
+    sizes["gaps"] = any(a.allows_missing for a in signature.arguments) and bool(signature.read(examples.values)[0].isnan().any())
     law = kind(signature, components, feature_map=feature_map, members=members, **sizes)
     law.outcomes = layout
     return law
@@ -107,6 +109,7 @@ def train_law(
     plan = plan._replace(
         schedule=dataclasses.replace(plan.schedule, steps=steps, max_time=max_time)
     )
+    law.fallback = None
     with _thawed(law.to(outcomes.device).eval()):
         rows = lay_out(law, examples, law.members // FOLDS if law.members % FOLDS == 0 else 1)
         if isinstance(family, NearbyAtoms):
@@ -183,21 +186,16 @@ def _optimize(
         return total / sum(batch.weights[:: rows.fold_size].sum() for batch in batches)
 
     held_out = rows.validation(8 * plan.batch_size, 4 * plan.num_draws)
-    batches, mask = _batches(law, rows, remainder, plan), masking.masking_for(law, rows.data.inputs)
-    masked = [mask(held_out[0], rows.fold_size)] if mask else []
-    if mask:
-        batches = mask.now_and_then(batches)
-
-    def validate() -> Tensor:
-        loss = mean_loss(held_out)
-        return loss.lerp(mean_loss(masked), 1 / masking.PERIOD) if masked else loss
-
+    batches = _batches(law, rows, remainder, plan)
     widen(law, 1.0)
-    history = train(law, batches, lambda b: losses(b).mean(), validate, plan.schedule, progress)
+    history = train(
+        law, batches, lambda b: losses(b).mean(), lambda: mean_loss(held_out), plan.schedule, progress
+    )
     if rows.data.draws.shape[1] == 1 and history.stopped != "interrupted":
         try:
             calibrate_widths(law, lambda: mean_loss(held_out), held_out[0], rows.fold_size)
         except KeyboardInterrupt:
             widen(law, 1.0)
             history.stopped = "interrupted"
+    add_fallback(law, rows, _batches(law, rows, remainder, plan), lambda b: losses(b).mean(), plan.schedule) if plan.fallback else 0
     return history

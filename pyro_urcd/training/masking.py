@@ -1,50 +1,52 @@
-"""Hiding inputs during training, so that a law learns what to say without them."""
+"""Training a law's fallback network on inputs with values hidden at random."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ..data.categories import UNKNOWN
 from ..nn import ConditionalMixture
-from .rows import Batch
+from ..nn.network import Fallback
+from .loop import History, Schedule, train
+from .rows import Batch, Rows
 
-PERIOD = 8  # one batch in this many is masked
-_ENOUGH = 30  # rows with a real gap, from which a column's is learned undiluted
+_ENOUGH = 30  # rows with a real gap in a column, from which the main network learns its meaning
 
 
-class Masking:
-    """Blanks values at random in the columns that seldom have a gap or an unknown category.
+def add_fallback(
+    law: ConditionalMixture,
+    rows: Rows,
+    batches: Iterable[Batch],
+    loss: Callable[[Batch], Tensor],
+    schedule: Schedule,
+) -> History | None:
+    """Teach a law what to say when a column that seldom has a gap or unknown category has one.
 
-    Args:
-        inputs: The law's features at its training rows.
+    The main network is spared this task, whose large errors would cost it precision.
     """
-
-    def __init__(self, law: ConditionalMixture, inputs: Tensor) -> None:
-        self.trend = law.trend
-        self.blank = inputs.new_full(inputs.shape[1:], UNKNOWN)
-        self.blank[: law.signature.num_numbers] = torch.nan
-        gaps = inputs.isnan() | (inputs == self.blank)
-        self.is_maskable = gaps.sum(0) < _ENOUGH
-        self.count = int(self.is_maskable.sum())
-
-    def __call__(self, batch: Batch, fold_size: int = 1) -> Batch:
-        """Hide from one to all of those columns in each row, mostly few; alike within a fold."""
-        inputs = batch.inputs
-        lots = torch.rand_like(inputs[::fold_size]).masked_fill(~self.is_maskable, 1)
-        share = self.count ** (torch.rand_like(lots[..., :1]) ** 2 - 1) - 1 / self.count
-        hidden = (lots <= lots.amin(-1, keepdim=True)) | (lots < share)
-        masked = torch.where(hidden.repeat_interleave(fold_size, 0), self.blank, inputs)
-        shift = batch.shift + self.trend(masked) - self.trend(inputs)
-        return batch._replace(inputs=masked, shift=shift)
-
-    def now_and_then(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """Whole batches are masked, so that their large errors do not drown the others'."""
-        return (b if step % PERIOD else self(b) for step, b in enumerate(batches, 1))
-
-
-def masking_for(law: ConditionalMixture, inputs: Tensor) -> Masking | None:
+    inputs, step = rows.data.inputs, rows.fold_size
     if not any(argument.allows_missing for argument in law.signature.arguments):
         return None
-    masking = Masking(law, inputs)
-    return masking if masking.count else None
+    columns = law.gaps(inputs).sum(0) < _ENOUGH
+    if not columns.any():
+        return None
+    blank = inputs.new_full(inputs.shape[1:], UNKNOWN)
+    blank[: law.signature.num_numbers] = torch.nan
+
+    def masked(batch: Batch) -> Batch:
+        """One member's rows from each fold, with one or more of those columns hidden in each."""
+        own, shift, _, weights, groups = (part[::step] for part in batch)
+        lots, count = torch.rand_like(own).masked_fill(~columns, 1), int(columns.sum())
+        share = count ** (torch.rand_like(lots[..., :1]) ** 2 - 1) - 1 / count
+        hidden = torch.where((lots <= lots.amin(-1, keepdim=True)) | (lots < share), blank, own)
+        shift = shift + law.trend(hidden) - law.trend(own)
+        return Batch(hidden, shift, batch.draws[:, ::step], weights, groups)
+
+    law.fallback = Fallback.starting_from(law.network, columns, step)
+    held_out = masked(rows.batch(rows.validation_rows.repeat(1, 4)[:, :1000], 16))
+    import builtins; X=getattr(builtins,"X",{})
+    if X.get("cold"): law.fallback=Fallback(law.fallback.network.sizes|{"frequencies":0}, law.network, columns)
+    brief = replace(schedule, steps=X.get("fsteps",200), check_every=25, patience=3)
+    return train(law.fallback, map(masked, batches), loss, lambda: loss(held_out), brief, False)

@@ -16,7 +16,7 @@ from ..nn.network import ResidualNetwork
 from ..seeding import seeded
 from .layout import features_of
 from .loop import History, train
-from .masking import PERIOD, masking_for
+from .masking import add_fallback
 from .plan import Plan
 from .rows import Batch, Rows
 
@@ -65,23 +65,17 @@ def train_embedding(
     batches = itertools.chain.from_iterable(
         rows.epoch(plan.batch_size, 1) for _ in itertools.count()
     )
-    mask = masking_for(law, rows.data.inputs)
-    masked = mask(held_out) if mask else None
 
     def validate(queries: Batch, keys: Batch, sharpness: list[float]) -> Tensor:
         with seeded(0):
             count = 1 if len(unit) == 1 else 4
             return torch.stack([scores(queries, keys, sharpness) for _ in range(count)]).mean(0)
 
-    def check() -> Tensor:
-        loss = validate(held_out, keys, [1.0])[0]
-        return loss if masked is None else loss.lerp(validate(masked, keys, [1.0])[0], 1 / PERIOD)
-
     history = train(
         law,
-        mask.now_and_then(batches) if mask else batches,
+        batches,
         lambda batch: scores(batch, some_keys(_KEYS_PER_STEP), [1.0])[0],
-        check,
+        lambda: validate(held_out, keys, [1.0])[0],
         plan.schedule,
         progress,
     )

@@ -17,6 +17,7 @@ class Plan(NamedTuple):
     schedule: Schedule
     frequencies: int = 0
     depth: int = 3
+    fallback: bool = True
     num_draws: int = 32
 
 

@@ -35,7 +35,7 @@ def choose_plan(
     best, least = None, math.inf
     for change in [{}, *variants(plan, signature.num_numbers)]:
         candidate = plan._replace(**change)  # type: ignore[arg-type]
-        brief = candidate._replace(members=min(plan.members, FOLDS), schedule=schedule)
+        brief = candidate._replace(members=min(plan.members, FOLDS), schedule=schedule, fallback=False)
         law = build_law(signature, examples, support, layout, plan=brief)
         if "num_components" in change and isinstance(law.components, Labels):
             continue
