@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..model import BoundModel
 from ..model.call import Call, parameter_names
+from ..nn.network import GATE_SPEED, SCALE_SPEED
 from .saved_calls import Record, call_record
 from .saved_models import trying_model
 
@@ -46,6 +47,12 @@ def _law(saved: Record, is_distilled: bool) -> Record:
     state = _state(saved["state"], network and "network.")
     if network and "network.embedding.weight" in state:
         network = network | {"embedding_size": state["network.embedding.weight"].shape[-1]}
+    if network and network["frequencies"]:  # waves had one fixed amplitude, and inputs no scales
+        inputs = state["network.first.weight"][..., 0].unsqueeze(1)
+        state["network.waves.scale"] = torch.full_like(inputs, 1 / SCALE_SPEED)
+        state["network.waves.gate"] = torch.full_like(
+            state["network.waves.phase"], 0.3 / GATE_SPEED
+        )
     levels = [a["levels"][i] for a in saved["signature"]["arguments"] for i in sorted(a["levels"])]
     has_gaps = [False] * len(state["standardize.centre"]) + [len(own) == 1 for own in levels]
     state["input_summary.has_gaps"] = state["standardize.is_heavy"].new_tensor(has_gaps)
@@ -62,6 +69,7 @@ def _law(saved: Record, is_distilled: bool) -> Record:
     return saved | {
         "state": state,
         "network": network,
+        "fallback": None,
         "outcomes": {"columns": saved["outcome_columns"], "labels": {0: names} if names else {}},
         "trainable": _parameters(saved["trainable"], network),
         "resting": _parameters(saved["resting"], network),

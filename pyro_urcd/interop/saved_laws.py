@@ -17,7 +17,7 @@ from ..model import ModelStructure
 from ..model.ensemble import Ensemble
 from ..nn import ConditionalMixture, Family
 from ..nn.generators import RandomFeatureGenerator
-from ..nn.network import ResidualNetwork
+from ..nn.network import Fallback, ResidualNetwork
 from ..simulation import PredictiveLaw
 from ..simulation.distillation.members import EnsembleLaw
 from ..simulation.distillation.report import DistillationReport
@@ -162,6 +162,7 @@ def law_record(law: Any) -> Record:
         "signature": signature,
         "family": family_record(law.components),
         "network": None if is_own else network.sizes,
+        "fallback": law.fallback and law.fallback.network.sizes,
         "has_feature_map": law.feature_map is not None,
         "history": law.history and dataclasses.asdict(law.history),
         "resting": law._resting,
@@ -193,6 +194,8 @@ def restore_law(saved: Record, modules: dict[str, Any]) -> ConditionalMixture:
         law = (PredictiveLaw if saved["distilled"] else ConditionalMixture)(
             signature, family, feature_map=feature_map, **options
         )
+    if saved["fallback"]:
+        law.fallback = Fallback(saved["fallback"], law.network, saved["state"]["fallback.columns"])
     restore(law, saved["state"])
     for name, child in saved["children"].items():
         setattr(law, name, restore_law(child, modules))

@@ -15,7 +15,8 @@ class NearbyAtoms(Family):
 
     `fit` learns the embedding f by the CRPS of each row's outcome, given the other rows. It is
     neighbourhood components analysis (Goldberger et al., 2004) with a proper score. The law keeps
-    every training outcome and its embedding.
+    every training outcome and its embedding. Held-out rows set the kernel's sharpness, and the
+    share of a second, broader kernel that keeps intervals wide enough.
 
     Args:
         num_atoms: How many equally weighted outcomes stand for each input's weights, picked by
@@ -38,20 +39,24 @@ class NearbyAtoms(Family):
         self.num_atoms, self.num_outputs = num_atoms, embedding_size
         self.outcomes: Tensor = nn.Buffer(torch.zeros(0))
         self.keys: Tensor = nn.Buffer(torch.zeros(0, embedding_size))
-        self.log_weights: Tensor = nn.Buffer(torch.zeros(0))
+        self.weights: Tensor = nn.Buffer(torch.zeros(0))
         self.sharpness: Tensor = nn.Buffer(torch.ones(()))
+        self.broad_share: Tensor = nn.Buffer(torch.zeros(()))
 
     @property
     def event_shape(self) -> torch.Size:  # type: ignore[override]
         return self.outcomes.shape[1:]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float64  # outcomes become atoms, so none may be rounded
 
     def forward(self, outputs: Tensor, shift: Tensor) -> tuple[Tensor, ...]:
         if not len(self.keys):
             raise ValueError("NearbyAtoms has no outcomes yet; pass it to fit")
         queries, batch = outputs.flatten(0, -2), outputs.shape[:-1]
         if len(self.keys) <= self.num_atoms:
-            logits = self.log_weights - self.sharpness * distances(queries, self.keys.to(queries))
-            return (logits.unflatten(0, batch),)
+            return (self._masses(queries.to(self.keys)).log().to(outputs).unflatten(0, batch),)
         picks = self.outcomes.new_empty(len(queries), self.num_atoms, *self.event_shape)
         step = max(PIECE // 8 // len(self.keys), 16)
         for start in range(0, len(queries), step):
@@ -59,11 +64,17 @@ class NearbyAtoms(Family):
             picks[part] = self.outcomes[self._resample(queries[part].detach().to(self.keys))]
         return outputs.new_zeros(()).expand(*batch, self.num_atoms), picks.unflatten(0, batch)
 
+    def _masses(self, queries: Tensor) -> Tensor:
+        gaps = distances(queries, self.keys)
+        exponents = (gaps.amin(1, keepdim=True) - gaps).mul_(self.sharpness * LOG2_E / 3)
+        root = exponents.clamp_(min=-30).exp2()
+        broad, sharp = root * self.weights, root.pow(3) * self.weights
+        broad = broad * (self.broad_share / broad.sum(1, keepdim=True))
+        return broad.addcmul_(sharp, (1 - self.broad_share) / sharp.sum(1, keepdim=True))
+
     def _resample(self, queries: Tensor) -> Tensor:
         """Scalar outcomes are kept sorted, so these are the ranks of evenly spaced quantiles."""
-        logits = distances(queries, self.keys).mul_(-self.sharpness).add_(self.log_weights)
-        logits = logits.sub_(logits.amax(1, keepdim=True)).clamp_(min=-60)
-        cumulative = logits.mul_(LOG2_E).exp2_().cumsum_(1)
+        cumulative = self._masses(queries).cumsum_(1)
         levels = (torch.arange(self.num_atoms).to(cumulative) + 0.5) / self.num_atoms
         return torch.searchsorted(cumulative, levels * cumulative[:, -1:])
 

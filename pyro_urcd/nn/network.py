@@ -10,6 +10,7 @@ from torch.nn.functional import embedding, embedding_bag, silu
 from ..internals import under_transform
 
 _SIZE_PER_COLUMN = 16
+GATE_SPEED, SCALE_SPEED = 2, 3
 
 
 class Linear(nn.Module):
@@ -54,17 +55,24 @@ class Embedding(nn.Module):
 
 
 class Waves(nn.Module):
-    """Cosines of each feature, with learned frequencies from slow to fast and learned phases."""
+    """Cosines of each feature, with learned frequencies from slow to fast, phases and amplitudes.
 
-    def __init__(self, members: int, in_features: int, count: int) -> None:
+    The amplitudes start near zero, so that only the waves which the data ask for are used. The
+    inputs get learned scales too. Both are stored divided by a number, which speeds them up.
+    """
+
+    def __init__(self, members: int, in_features: int, count: int, num_inputs: int) -> None:
         super().__init__()
         shape = (members, 1, count, in_features)
         ladder = (torch.arange(count).unsqueeze(1) + torch.rand(shape)) / count
         self.frequency = nn.Parameter(80**ladder)
         self.phase = nn.Parameter(2 * torch.pi * torch.rand(shape))
+        self.gate = nn.Parameter(torch.full(shape, 0.01 / GATE_SPEED))
+        self.scale = nn.Parameter(torch.full((members, 1, num_inputs), 1 / SCALE_SPEED))
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.addcmul(self.phase, self.frequency, x.unsqueeze(-2)).cos().flatten(-2) * 0.3
+        waves = torch.addcmul(self.phase, self.frequency, x.unsqueeze(-2)).cos()
+        return (waves * (GATE_SPEED * self.gate)).flatten(-2)
 
 
 class ResidualNetwork(nn.Module):
@@ -105,8 +113,9 @@ class ResidualNetwork(nn.Module):
         self.embedding = Embedding(members, num_levels, embedding_size) if num_levels else None
         self.first = Linear(members, in_features + embedding_size, width, gain=gain)
         self.gaps = Linear(members, in_features, width, gain=gain) if gaps and in_features else None
-        self.waves = Waves(members, in_features, frequencies) if frequencies else None
+        self.waves = None
         if frequencies:
+            self.waves = Waves(members, in_features, frequencies, in_features + embedding_size)
             self.detail = Linear(members, in_features * frequencies, width, gain=gain)
         nn.init.normal_(self.first.bias, std=0.5)
         self.hidden = nn.ModuleList(Linear(members, width, width) for _ in range(depth - 1))
@@ -120,6 +129,8 @@ class ResidualNetwork(nn.Module):
         inputs = numbers
         if self.embedding is not None:
             inputs = torch.cat([numbers, self.embedding(x[..., self.in_features :])], -1)
+        if self.waves is not None:
+            inputs = inputs * (SCALE_SPEED * self.waves.scale)
         hidden = self.first(inputs, member)
         if self.gaps is not None:
             hidden = hidden + self.gaps(flags)

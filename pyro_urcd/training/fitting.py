@@ -103,9 +103,11 @@ def fit(
             keep_common(signature.arguments[0], x, outcomes, examples.distinct)
         plan = default_plan(signature, outcomes, len(examples.distinct))
         if isinstance(components if law is None else law.components, NearbyAtoms):
-            plan = plan_for_neighbours(len(examples.distinct), signature.num_numbers)
+            plan = plan_for_neighbours(len(examples.distinct))
         elif remainder is not None:
-            plan = default_plan(signature, outcomes, remainder.num_rows)._replace(members=1)
+            plan = default_plan(signature, outcomes, remainder.num_rows)._replace(
+                members=1, folds=1
+            )
         elif is_table and law is components is feature_map is steps is max_time is None:
             plan, interrupted = choose_plan(plan, signature, examples, support, layout, objective)
             if interrupted is not None:

@@ -27,10 +27,10 @@ from .default_family import default_family
 from .examples import Examples, require_rows
 from .layout import features_of, lay_out, trains
 from .loop import History, train
-from .masking import add_fallback
+from .masking import add_fallback, main_share
 from .neighbours import train_embedding
 from .objectives import Objective
-from .plan import FOLDS, Plan, plan_for
+from .plan import Plan, plan_for
 from .rows import Batch, Rows
 from .widening import calibrate_widths, widen
 
@@ -58,13 +58,17 @@ def build_law(
         components = default_family(examples, layout, support, plan.num_components)
     # Members that shared a trained feature map would see each other's validation rows.
     members = 1 if trains(feature_map) or not components.can_pool else plan.members
-    sizes: dict[str, Any] = {
-        "width": plan.width,
-        "depth": plan.depth,
-        "frequencies": plan.frequencies,
-    }
-    sizes["gaps"] = any(a.allows_missing for a in signature.arguments) and bool(signature.read(examples.values)[0].isnan().any())
-    law = kind(signature, components, feature_map=feature_map, members=members, **sizes)
+    may_have_gaps = any(argument.allows_missing for argument in signature.arguments)
+    law = kind(
+        signature,
+        components,
+        feature_map=feature_map,
+        width=plan.width,
+        depth=plan.depth,
+        members=members,
+        frequencies=plan.frequencies,
+        gaps=may_have_gaps and bool(signature.read(examples.values)[0].isnan().any()),
+    )
     law.outcomes = layout
     return law
 
@@ -110,14 +114,15 @@ def train_law(
         schedule=dataclasses.replace(plan.schedule, steps=steps, max_time=max_time)
     )
     law.fallback = None
+    law._resting = [name for name in law._resting if not name.startswith("fallback.")]
     with _thawed(law.to(outcomes.device).eval()):
-        rows = lay_out(law, examples, law.members // FOLDS if law.members % FOLDS == 0 else 1)
+        rows = lay_out(law, examples, plan)
         if isinstance(family, NearbyAtoms):
             law.history = train_embedding(law, rows, plan, progress)
         else:
             objective = objective or _default_objective(family, outcomes)
             law.history = _optimize(law, rows, remainder, objective, plan, progress)
-        return freeze(law, examples)
+        return law if plan.is_trial else freeze(law, examples)
 
 
 def _check(
@@ -162,7 +167,7 @@ def _batches(
     while True:
         yield from rows.epoch(plan.batch_size, plan.num_draws)
         for x, y in remainder.epoch() if remainder else ():
-            more = lay_out(law, Examples([x], read_outcomes(y, None)[0]), fold_size=0)
+            more = lay_out(law, Examples([x], read_outcomes(y, None)[0]), None)
             yield from more.epoch(plan.batch_size, plan.num_draws)
 
 
@@ -185,17 +190,20 @@ def _optimize(
             total = torch.stack([losses(batch, rows.fold_size).sum() for batch in batches]).sum()
         return total / sum(batch.weights[:: rows.fold_size].sum() for batch in batches)
 
+    def batch_loss(batch: Batch) -> Tensor:
+        return losses(batch).mean()
+
     held_out = rows.validation(8 * plan.batch_size, 4 * plan.num_draws)
-    batches = _batches(law, rows, remainder, plan)
+    batches, schedule = _batches(law, rows, remainder, plan), main_share(law, plan.schedule)
     widen(law, 1.0)
-    history = train(
-        law, batches, lambda b: losses(b).mean(), lambda: mean_loss(held_out), plan.schedule, progress
-    )
+    history = train(law, batches, batch_loss, lambda: mean_loss(held_out), schedule, progress)
+    if plan.is_trial:
+        return history
     if rows.data.draws.shape[1] == 1 and history.stopped != "interrupted":
         try:
             calibrate_widths(law, lambda: mean_loss(held_out), held_out[0], rows.fold_size)
         except KeyboardInterrupt:
             widen(law, 1.0)
             history.stopped = "interrupted"
-    add_fallback(law, rows, _batches(law, rows, remainder, plan), lambda b: losses(b).mean(), plan.schedule) if plan.fallback else 0
+    add_fallback(law, rows, _batches(law, rows, remainder, plan), batch_loss, plan.schedule)
     return history

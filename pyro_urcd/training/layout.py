@@ -1,11 +1,14 @@
 """Calibrating a new law on its data, and laying those out as it trains on them."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
 from ..data.scaling import thin
 from ..nn import ConditionalMixture
 from .examples import Examples
+from .plan import Plan
 from .rows import Batch, Rows
 
 
@@ -21,8 +24,8 @@ def features_of(law: ConditionalMixture, inputs: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def lay_out(law: ConditionalMixture, examples: Examples, fold_size: int) -> Rows:
-    """With `fold_size` 0, these are further rows, which neither calibrate nor are held out."""
+def lay_out(law: ConditionalMixture, examples: Examples, plan: Plan | None) -> Rows:
+    """Without a plan, these are further rows, which neither calibrate nor are held out."""
     device, is_mapped = law.trend.weight.device, trains(law.feature_map)
     size = len(examples.outcomes)
     draws = law.components.prepare(examples.outcomes.to(device, torch.float64))
@@ -37,7 +40,7 @@ def lay_out(law: ConditionalMixture, examples: Examples, fold_size: int) -> Rows
         inputs, codes, draws, weights, groups = (
             part[kept] for part in (inputs, codes, draws, weights, groups)
         )
-    is_new = law.history is None and fold_size > 0
+    is_new = law.history is None and plan is not None
     if is_new:
         numbers = law.raw_features([thin(inputs, 2048)])[0] if is_mapped else inputs
         law.standardize.calibrate(numbers)
@@ -52,4 +55,7 @@ def lay_out(law: ConditionalMixture, examples: Examples, fold_size: int) -> Rows
             shift = law.trend.calibrate(inputs, locations.nanmean(1), groups)
         law.components.calibrate(draws, shift)
     dtype = torch.promote_types(shift.dtype, law.components.dtype)
-    return Rows(Batch(inputs, shift, draws.to(dtype), weights, groups), law.members, fold_size)
+    data = Batch(inputs, shift, draws.to(dtype), weights, groups)
+    if plan is None:
+        return Rows(data, law.members, 0, 0)
+    return Rows(data, law.members, law.members // math.gcd(law.members, plan.folds), plan.held_out)

@@ -16,6 +16,10 @@ from .optimizer import Soap
 
 Batch = TypeVar("Batch")
 
+_GATE_DECAY = 1.0  # a wave fades unless the gradient keeps asking for it
+# These have many rows, of which few matter. Rotating them is slow, and would mix in the rest.
+_TABLES = "embedding.weight", "gaps.weight", "detail.weight"
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -76,9 +80,11 @@ def train(
     decays = [
         schedule.weight_decay * name.endswith("weight") * (p.dim() > 1)
         + schedule.input_decay * name.endswith("first.weight")
+        + _GATE_DECAY * name.endswith("waves.gate")
         for name, p in named.items()
     ]
-    optimizer, history = Soap(parameters, decays), History()
+    optimizer = Soap(parameters, decays, [name.endswith(_TABLES) for name in named])
+    history = History()
     average = [p.detach().clone() for p in parameters]
     state = [
         *parameters,

@@ -9,10 +9,23 @@ from torch import Tensor
 from ..data.categories import UNKNOWN
 from ..nn import ConditionalMixture
 from ..nn.network import Fallback
-from .loop import History, Schedule, train
+from ..seeding import seeded
+from .loop import Schedule, train
 from .rows import Batch, Rows
 
 _ENOUGH = 30  # rows with a real gap in a column, from which the main network learns its meaning
+_STEPS, _TIME_SHARE = 200, 0.2
+
+
+def _allows_missing(law: ConditionalMixture) -> bool:
+    return any(argument.allows_missing for argument in law.signature.arguments)
+
+
+def main_share(law: ConditionalMixture, schedule: Schedule) -> Schedule:
+    """The main network's schedule, which leaves some of a time limit to the fallback."""
+    if schedule.max_time is None or not _allows_missing(law):
+        return schedule
+    return replace(schedule, max_time=(1 - _TIME_SHARE) * schedule.max_time)
 
 
 def add_fallback(
@@ -21,17 +34,17 @@ def add_fallback(
     batches: Iterable[Batch],
     loss: Callable[[Batch], Tensor],
     schedule: Schedule,
-) -> History | None:
+) -> None:
     """Teach a law what to say when a column that seldom has a gap or unknown category has one.
 
     The main network is spared this task, whose large errors would cost it precision.
     """
     inputs, step = rows.data.inputs, rows.fold_size
-    if not any(argument.allows_missing for argument in law.signature.arguments):
-        return None
+    if not _allows_missing(law):
+        return
     columns = law.gaps(inputs).sum(0) < _ENOUGH
     if not columns.any():
-        return None
+        return
     blank = inputs.new_full(inputs.shape[1:], UNKNOWN)
     blank[: law.signature.num_numbers] = torch.nan
 
@@ -46,7 +59,16 @@ def add_fallback(
 
     law.fallback = Fallback.starting_from(law.network, columns, step)
     held_out = masked(rows.batch(rows.validation_rows.repeat(1, 4)[:, :1000], 16))
-    import builtins; X=getattr(builtins,"X",{})
-    if X.get("cold"): law.fallback=Fallback(law.fallback.network.sizes|{"frequencies":0}, law.network, columns)
-    brief = replace(schedule, steps=X.get("fsteps",200), check_every=25, patience=3)
-    return train(law.fallback, map(masked, batches), loss, lambda: loss(held_out), brief, False)
+
+    def validate() -> Tensor:
+        with seeded(0):
+            return loss(held_out)
+
+    brief = replace(
+        schedule,
+        steps=min(schedule.steps, max(_STEPS, schedule.steps // 15)),
+        max_time=schedule.max_time and _TIME_SHARE * schedule.max_time,
+        check_every=25,
+        patience=3,
+    )
+    train(law.fallback, map(masked, batches), loss, validate, brief, progress=False)

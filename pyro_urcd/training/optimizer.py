@@ -18,9 +18,10 @@ _MAX_SIDE = 600  # a longer side of a matrix is left in its own basis
 class _Rotation:
     """The eigenbases of one batch of matrices, on the left and on the right."""
 
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, weight: Tensor, keeps_rows: bool) -> None:
         is_matrix = weight.dim() in (2, 3) and min(weight.shape[-2:]) > 1
-        self.sides = [side for side in (-2, -1) if is_matrix and weight.shape[side] <= _MAX_SIDE]
+        sides = (-1,) if keeps_rows else (-2, -1)
+        self.sides = [side for side in sides if is_matrix and weight.shape[side] <= _MAX_SIDE]
         self.covariance = {
             s: weight.new_zeros(*weight.shape[:-2], weight.shape[s], weight.shape[s])
             for s in self.sides
@@ -59,11 +60,17 @@ class _Rotation:
 
 
 class Soap:
-    """Updates `parameters` in place. Gradient spikes are clipped, and non-finite ones dropped."""
+    """Updates `parameters` in place. Gradient spikes are clipped, and non-finite ones dropped.
 
-    def __init__(self, parameters: Sequence[Tensor], decays: Sequence[float]) -> None:
+    Args:
+        keep_rows: For each parameter, whether its rows stay in their own basis.
+    """
+
+    def __init__(
+        self, parameters: Sequence[Tensor], decays: Sequence[float], keep_rows: Sequence[bool]
+    ) -> None:
         self.parameters, self.decays, self.steps = list(parameters), decays, 0
-        self.rotations = [_Rotation(p) for p in self.parameters]
+        self.rotations = [_Rotation(*pair) for pair in zip(parameters, keep_rows, strict=True)]
         self.means = [torch.zeros_like(p) for p in self.parameters]
         self.squares = [torch.zeros_like(p) for p in self.parameters]
         self.usual_norm = self.parameters[0].new_zeros(())

@@ -26,16 +26,17 @@ class Rows:
 
     Args:
         fold_size: How many members hold out the same rows; 0 if none are held out.
+        most: The most rows in a fold.
     """
 
-    def __init__(self, data: Batch, members: int, fold_size: int) -> None:
+    def __init__(self, data: Batch, members: int, fold_size: int, most: int) -> None:
         draws, size = data.draws, len(data.draws)
         if draws[0, 0].numel() == 1 and draws.shape[1] > 1:
             # Evenly spaced picks from sorted draws are a stratified sample.
             draws = sort(draws.flatten(1)).reshape(draws.shape)
         self.data = data._replace(draws=draws, weights=data.weights / data.weights.mean())
         self.fold_size = fold_size
-        held = min(max(size // 10, 1), 10_000 * fold_size // members)
+        held = min(max(size // 10, 1), most) if fold_size else 0
         ranks = torch.randperm(int(data.groups.max()) + 1, device=draws.device)
         order = ranks[data.groups].argsort()
         folds = [order.roll(-fold * held) for fold in range(members // (fold_size or members))]

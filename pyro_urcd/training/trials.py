@@ -11,7 +11,7 @@ from ..seeding import draw_seed, seeded
 from .examples import Examples
 from .law_training import build_law, train_law
 from .objectives import Objective
-from .plan import FOLDS, Plan, variants
+from .plan import Plan, variants
 
 _TRIAL_STEPS = 250
 
@@ -29,13 +29,12 @@ def choose_plan(
     After Ctrl-C, the best trial's law is returned too.
     """
     seed = draw_seed()
-    schedule = dataclasses.replace(
-        plan.schedule, steps=max(_TRIAL_STEPS, plan.schedule.steps // 15)
-    )
+    steps = max(_TRIAL_STEPS, plan.schedule.steps // 15)
+    schedule = dataclasses.replace(plan.schedule, steps=steps, check_every=25, patience=4)
     best, least = None, math.inf
     for change in [{}, *variants(plan, signature.num_numbers)]:
         candidate = plan._replace(**change)  # type: ignore[arg-type]
-        brief = candidate._replace(members=min(plan.members, FOLDS), schedule=schedule, fallback=False)
+        brief = candidate._replace(members=plan.folds, schedule=schedule, is_trial=True)
         law = build_law(signature, examples, support, layout, plan=brief)
         if "num_components" in change and isinstance(law.components, Labels):
             continue
@@ -46,6 +45,7 @@ def choose_plan(
         if best is None or min(history.validation) < least - margin:
             plan, best, least = candidate, law, min(history.validation)
         if history.stopped == "interrupted":
-            best.history.stopped = history.stopped
+            kept = dataclasses.replace(best.history, stopped=history.stopped)
+            train_law(best, examples, objective, steps=1, progress=False, plan=plan).history = kept
             return plan, best
     return plan, None
