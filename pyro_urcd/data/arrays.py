@@ -93,10 +93,12 @@ def is_missing(array: np.ndarray) -> np.ndarray:
     """Where an array holds None, NaN, NaT or pandas' NA."""
     if array.dtype.kind != "O":
         return array != array
-    test = np.frompyfunc(
-        lambda v: v is None or ((v == v) is not True and (v == v) is not np.True_), 1, 1
-    )
-    return np.asarray(test(array), bool)
+    found = [type(item) is not str and _is_nothing(item) for item in array.ravel().tolist()]
+    return np.array(found, bool).reshape(array.shape)
+
+
+def _is_nothing(item: Any) -> bool:
+    return item is None or ((item == item) is not True and (item == item) is not np.True_)
 
 
 def holds_labels(array: np.ndarray) -> bool:

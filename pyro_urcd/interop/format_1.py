@@ -103,7 +103,7 @@ def _state(old: dict[str, Tensor], network: str | None) -> dict[str, Tensor]:
             state[name.replace("standardize.wild", "standardize.is_heavy")] = tensor
     if blocks:
         tables = [torch.block_diag(*member) for member in zip(*blocks, strict=True)]
-        state[f"{network}embedding.weight"] = torch.stack(tables)
+        state[f"{network}embedding.weight"] = torch.stack(tables) * len(blocks) ** 0.5
     return state
 
 

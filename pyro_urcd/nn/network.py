@@ -36,13 +36,16 @@ class Linear(nn.Module):
 
 
 class Embedding(nn.Module):
-    """The sum of a vector for each column's category. Code 0 is that column's unknown one."""
+    """The sum of a vector for each column's category, over the root of the number of columns.
+
+    Code 0 is a column's unknown category.
+    """
 
     def __init__(self, members: int, num_levels: Sequence[int], size: int) -> None:
         super().__init__()
         rows = torch.tensor([0, *num_levels]).add(1).cumsum(0) - 1
         self.starts: Tensor = nn.Buffer(rows[:-1], persistent=False)
-        weight = 0.3 / len(num_levels) ** 0.5 * torch.randn(members, int(rows[-1]), size)
+        weight = 0.3 * torch.randn(members, int(rows[-1]), size)
         self.weight = nn.Parameter(weight.index_fill(1, self.starts, 0))
 
     def forward(self, codes: Tensor) -> Tensor:
@@ -50,8 +53,10 @@ class Embedding(nn.Module):
         tables = torch.arange(members, device=codes.device)[:, None, None] * rows
         index, table = codes.long() + self.starts + tables, self.weight.flatten(0, 1)
         if under_transform():  # vmap has no rule for the function that needs less memory
-            return embedding(index, table).sum(-2)
-        return embedding_bag(index.flatten(0, 1), table, mode="sum").unflatten(0, index.shape[:2])
+            total = embedding(index, table).sum(-2)
+        else:
+            total = embedding_bag(index.flatten(0, 1), table, mode="sum")
+        return total.reshape(*index.shape[:2], table.shape[1]) / len(self.starts) ** 0.5
 
 
 class Waves(nn.Module):

@@ -17,10 +17,10 @@ from .chunks import Chunks, first_buffer
 from .examples import Examples, read_weights, require_rows
 from .law_training import build_law, default_plan, train_law
 from .objectives import Objective
-from .plan import plan_for_neighbours
+from .plan import Plan, plan_for_neighbours
 from .repeats import find_repeats
 from .screening import keep_common, wild_rows
-from .trials import choose_plan
+from .trials import train_best
 
 
 def fit(
@@ -101,6 +101,12 @@ def fit(
         examples = _screened(examples, None if is_mapped else signature, layout, is_table)
         if law is None:
             keep_common(signature.arguments[0], x, outcomes, examples.distinct)
+
+        def build(plan: Plan) -> ConditionalMixture:
+            return build_law(
+                signature, examples, support, layout, components, feature_map, plan=plan
+            )
+
         plan = default_plan(signature, outcomes, len(examples.distinct))
         if isinstance(components if law is None else law.components, NearbyAtoms):
             plan = plan_for_neighbours(len(examples.distinct))
@@ -109,13 +115,8 @@ def fit(
                 members=1, folds=1
             )
         elif is_table and law is components is feature_map is steps is max_time is None:
-            plan, interrupted = choose_plan(plan, signature, examples, support, layout, objective)
-            if interrupted is not None:
-                return interrupted
-        if law is None:
-            law = build_law(
-                signature, examples, support, layout, components, feature_map, plan=plan
-            )
+            return train_best(build, plan, examples, objective, progress)
+        law = build(plan) if law is None else law
         return train_law(law, examples, objective, steps, max_time, progress, plan, remainder)
 
 

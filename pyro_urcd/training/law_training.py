@@ -34,6 +34,9 @@ from .plan import Plan, plan_for
 from .rows import Batch, Rows
 from .widening import calibrate_widths, widen
 
+# What narrowing the law by a fifth of a percent would gain.
+_TOLERANCES = {objectives.likelihood: 0.002, objectives.blended: 0.022}
+
 
 def default_plan(signature: Signature, outcomes: Tensor, num_rows: int | None = None) -> Plan:
     num_features = signature.num_numbers + len(signature.num_levels)
@@ -121,6 +124,11 @@ def train_law(
             law.history = train_embedding(law, rows, plan, progress)
         else:
             objective = objective or _default_objective(family, outcomes)
+            if outcomes.shape[1] == 1 and objective in _TOLERANCES:
+                tolerance = _TOLERANCES[objective]
+                plan = plan._replace(
+                    schedule=dataclasses.replace(plan.schedule, tolerance=tolerance)
+                )
             law.history = _optimize(law, rows, remainder, objective, plan, progress)
         return law if plan.is_trial else freeze(law, examples)
 

@@ -5,7 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +25,8 @@ _TABLES = "embedding.weight", "gaps.weight", "detail.weight"
 class Schedule:
     """The learning rate falls to zero over `steps`, or over `max_time` seconds if sooner.
 
-    Training stops early once the validation loss has not improved for `patience` checks.
+    Training stops early once the validation loss has not fallen by `tolerance` in `patience`
+    checks, nor in the last third of the steps.
     Weight matrices decay by `weight_decay`, and those that read the inputs by `input_decay` too.
     """
 
@@ -36,6 +37,7 @@ class Schedule:
     check_every: int = 50
     patience: float = math.inf
     input_decay: float = 0.0
+    tolerance: float = 0.0
 
     def __post_init__(self) -> None:
         for name in ("steps", "learning_rate", "max_time"):
@@ -58,6 +60,14 @@ class History:
     validation: list[float] = field(default_factory=list)
     best_step: int = 0
     stopped: str = "finished"
+
+
+class _Milestone(NamedTuple):
+    """The last real fall in the validation loss, and how many checks had been made by then."""
+
+    step: int
+    checks: int
+    loss: float
 
 
 def train(
@@ -90,22 +100,24 @@ def train(
         *parameters,
         *(b for m in module.modules() if _keeps_statistics(m) for b in m.buffers(False)),
     ]
-    best, best_loss, stale = _copies(state), math.inf, 0
+    best, best_loss = _copies(state), math.inf
+    milestone = _Milestone(0, 0, math.inf)
     recent: list[Tensor] = []
     start = time.monotonic()
     bar = tqdm(total=100, disable=None if progress is None else not progress, leave=False, unit="%")
 
     def check(step: int) -> None:
-        nonlocal best, best_loss, stale
+        nonlocal best, best_loss, milestone
         current = _copies(parameters)
         _assign(parameters, average)
         with torch.no_grad():
             module.eval()
             score = float(validate())
             module.train()
-        stale += 1
         if score < best_loss:
-            best, best_loss, stale, history.best_step = _copies(state), score, 0, step
+            best, best_loss, history.best_step = _copies(state), score, step
+        if score < milestone.loss - schedule.tolerance:
+            milestone = _Milestone(step, len(history.steps) + 1, score)
         _assign(parameters, current)
         history.steps.append(step)
         history.train.append(float(torch.stack(recent).mean()) if recent else math.nan)
@@ -132,7 +144,8 @@ def train(
                 bar.update(int(100 * min(done, 1)) - bar.n)
             if last:
                 break
-            if stale >= schedule.patience and step > 1.5 * history.best_step:
+            stale = len(history.steps) - milestone.checks
+            if stale >= schedule.patience and step > 1.5 * milestone.step:
                 history.stopped = "no improvement"
                 break
         if recent:

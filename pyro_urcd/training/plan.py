@@ -54,8 +54,8 @@ def plan_for(num_rows: int, num_draws: int, num_features: int, event_size: int) 
         learning_rate=0.015 * (64 / width) ** 0.5 * min(1, 4000 / steps) ** 0.5,
         weight_decay=0.1 if members > 1 else 0.03,
         input_decay=min(num_features / 150, 1 if members > 1 else 3),
-        check_every=max(steps // 30, 25) if num_rows > 375 else max(num_rows // 15, 5),
-        patience=8,
+        check_every=_between(5, num_rows / 15, steps / 30),
+        patience=_between(5, 10_000 / num_rows, 10),
     )
     return Plan(
         num_components=_between(4, 32 / members, 8),

@@ -1,51 +1,77 @@
-"""Short trials that choose a law's size."""
+"""Short trials that choose a law's size, and the training of the winner."""
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Callable
 
-from ..data.inputs import Signature
-from ..data.outcomes import Outcomes
 from ..nn import ConditionalMixture, Labels
 from ..seeding import draw_seed, seeded
 from .examples import Examples
-from .law_training import build_law, train_law
+from .law_training import train_law
+from .loop import History
 from .objectives import Objective
 from .plan import Plan, variants
 
 _TRIAL_STEPS = 250
 
 
-def choose_plan(
+def train_best(
+    build: Callable[[Plan], ConditionalMixture],
     plan: Plan,
-    signature: Signature,
     examples: Examples,
-    support: Any,
-    layout: Outcomes,
     objective: Objective | None,
-) -> tuple[Plan, ConditionalMixture | None]:
-    """Try each variant briefly, with few members and the same folds, and keep those that help.
-
-    After Ctrl-C, the best trial's law is returned too.
-    """
+    progress: bool | None,
+) -> ConditionalMixture:
+    """Try each variant briefly, with few members and the same folds, and keep those that help."""
     seed = draw_seed()
-    steps = max(_TRIAL_STEPS, plan.schedule.steps // 15)
-    schedule = dataclasses.replace(plan.schedule, steps=steps, check_every=25, patience=4)
-    best, least = None, math.inf
-    for change in [{}, *variants(plan, signature.num_numbers)]:
-        candidate = plan._replace(**change)  # type: ignore[arg-type]
-        brief = candidate._replace(members=plan.folds, schedule=schedule, is_trial=True)
-        law = build_law(signature, examples, support, layout, plan=brief)
-        if "num_components" in change and isinstance(law.components, Labels):
-            continue
+
+    def trained(law: ConditionalMixture, own: Plan, steps: int | None = None) -> ConditionalMixture:
         with seeded(seed):
-            history = train_law(law, examples, objective, progress=False, plan=brief).history
-        # Chance alone moves the validation loss, and more components cost time.
-        margin = (0.15 + 8 / math.sqrt(len(examples.outcomes))) * ("num_components" in change)
-        if best is None or min(history.validation) < least - margin:
-            plan, best, least = candidate, law, min(history.validation)
-        if history.stopped == "interrupted":
-            kept = dataclasses.replace(best.history, stopped=history.stopped)
-            train_law(best, examples, objective, steps=1, progress=False, plan=plan).history = kept
-            return plan, best
-    return plan, None
+            shown = not own.is_trial and progress
+            return train_law(law, examples, objective, steps, progress=shown, plan=own)
+
+    first = best = trained(build(_brief(plan)), _brief(plan))
+    stopped, chosen = first.history.stopped, plan
+    for change in variants(plan, first.signature.num_numbers):
+        has_more = "num_components" in change
+        if stopped == "interrupted" or (has_more and isinstance(first.components, Labels)):
+            break
+        candidate = chosen._replace(**change)  # type: ignore[arg-type]
+        law = trained(build(_brief(candidate)), _brief(candidate))
+        # Chance alone moves the validation loss, and each change costs time.
+        margin = 2 / math.sqrt(len(examples.outcomes))
+        if _loss(law.history) < _loss(best.history) - (0.15 + 4 * margin if has_more else margin):
+            chosen, best = candidate, law
+        stopped = law.history.stopped
+    if stopped == "interrupted":
+        history = dataclasses.replace(best.history, stopped=stopped)
+        trained(best, chosen, steps=1).history = history
+        return best
+    law = trained(build(chosen), chosen)
+    # A short trial favours the fast learner. If that then overfits, the plain law may pass it.
+    lead = _loss(first.history) - _loss(best.history)
+    if (
+        chosen.frequencies
+        and law.history.stopped == "no improvement"
+        and lead < _late_gain(first.history)
+    ):
+        plain = trained(build(plan), plan)
+        return plain if _loss(plain.history) < _loss(law.history) else law
+    return law
+
+
+def _brief(plan: Plan) -> Plan:
+    steps = max(_TRIAL_STEPS, plan.schedule.steps // 15)
+    schedule = dataclasses.replace(plan.schedule, steps=steps, check_every=25, patience=2)
+    return plan._replace(members=plan.folds, schedule=schedule, is_trial=True)
+
+
+def _loss(history: History) -> float:
+    return min(history.validation)
+
+
+def _late_gain(history: History) -> float:
+    """How much a run that was not stopped early gained in its second half."""
+    middle = len(history.validation) // 2
+    gain = min(history.validation[: middle + 1]) - _loss(history)
+    return gain if history.stopped == "finished" else 0.0
