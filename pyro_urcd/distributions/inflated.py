@@ -71,8 +71,9 @@ class InflatedMixture(ReadsValues, TorchDistribution):
 
     def _as_value(self, value: Any) -> Tensor:
         value = self._read(value)
-        is_float = isinstance(value, Tensor) and value.is_floating_point()
-        return value if is_float else as_floats(self.atoms.to(self.dtype), value)[1]
+        is_float = "float" in str(getattr(value, "dtype", ""))  # and then it keeps its precision
+        like = self.atoms.to(self.dtype)
+        return as_floats(value)[0].to(like.device) if is_float else as_floats(like, value)[1]
 
     def _rounded(self, value: Tensor) -> tuple[Tensor, Tensor]:
         """A value `(..., 1)` and the atoms in the lower of their precisions, to be compared."""

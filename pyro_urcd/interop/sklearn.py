@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from .. import frames
 from ..training import fit
 from .extras import optional
 
@@ -18,8 +19,8 @@ with optional("sklearn"):
 class MixtureRegressor(RegressorMixin, BaseEstimator):
     """Predicts the whole distribution of one or several outputs.
 
-    The arguments are those of `fit`, with `random_state` for its seed. A DataFrame may have text,
-    categorical and boolean columns.
+    The arguments are those of `fit`, with `random_state` for its seed. A frame may have gaps,
+    and text, categorical and boolean columns.
 
     Attributes:
         law_: The fitted `ConditionalMixture`.
@@ -43,14 +44,17 @@ class MixtureRegressor(RegressorMixin, BaseEstimator):
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
+        tags.input_tags.allow_nan = True
         return tags
 
     def _inputs(self, x: Any, reset: bool) -> Any:
         """Frames pass as they are, since `fit` reads their columns by kind and by name."""
-        is_frame = hasattr(x, "iloc") and x.ndim == 2
-        return validate_data(
-            self, x, reset=reset, skip_check_array=is_frame, ensure_min_samples=2 if reset else 1
-        )
+        options = {"ensure_all_finite": "allow-nan", "ensure_min_samples": 2 if reset else 1}
+        if frames.column_names("X", x) is None:
+            return validate_data(self, x, reset=reset, **options)
+        if not reset:
+            x = frames.select("X", x, self.law_.signature.arguments[0].columns)
+        return validate_data(self, x, reset=reset, skip_check_array=True)
 
     def fit(self, X: Any, y: Any, **options: Any) -> Self:
         """`options` go to `fit`. Its `sample_weight` weights the loss; rows are not repeated."""

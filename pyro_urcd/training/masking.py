@@ -51,9 +51,10 @@ def add_fallback(
     def masked(batch: Batch) -> Batch:
         """One member's rows from each fold, with one or more of those columns hidden in each."""
         own, shift, _, weights, groups = (part[::step] for part in batch)
-        lots, count = torch.rand_like(own).masked_fill(~columns, 1), int(columns.sum())
-        share = count ** (torch.rand_like(lots[..., :1]) ** 2 - 1) - 1 / count
-        hidden = torch.where((lots <= lots.amin(-1, keepdim=True)) | (lots < share), blank, own)
+        lots = torch.rand_like(own).masked_fill(~columns, 1).argsort(-1).argsort(-1)
+        # The number of them is about log-uniform, with more weight on one and on all.
+        exponents = (1.4 * torch.rand_like(own[..., :1]) - 0.3).clamp(0, 1)
+        hidden = torch.where(lots < (columns.sum() ** exponents).round(), blank, own)
         shift = shift + law.trend(hidden) - law.trend(own)
         return Batch(hidden, shift, batch.draws[:, ::step], weights, groups)
 
