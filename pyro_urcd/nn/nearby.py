@@ -25,7 +25,8 @@ class NearbyAtoms(Family):
 
     Example:
         >>> x = torch.rand(200)
-        >>> law = fit(x, x + 0.1 * torch.randn(200), components=NearbyAtoms(), steps=20)
+        >>> y = x + 0.1 * torch.randn(200)
+        >>> law = urcd.fit(x, y, components=urcd.NearbyAtoms(), steps=20)
         >>> law([0.5]).num_components
         200
     """
