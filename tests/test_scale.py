@@ -17,7 +17,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pyro_urcd as urcd
-from pyro_urcd.training import pieces
+from pyro_urcd.training import chunks
 
 
 def costly():
@@ -151,7 +151,7 @@ def test_fit_reads_a_folder_a_little_at_a_time(tmp_path, monkeypatch):
         pyro.sample("y", dist.Normal(pyro.sample("theta", dist.Uniform(-2.0, 2.0)).abs(), 0.2))
 
     urcd.simulate(model, num_samples=4000, folder=tmp_path, vectorize=False)
-    monkeypatch.setattr(pieces, "_BUFFER", 1000)
+    monkeypatch.setattr(chunks, "_BUFFER", 1000)
     source, read = urcd.read_folder(tmp_path, "theta", "y"), set()
     law = urcd.fit(source._replace(read=lambda k: read.add(k) or source.read(k)), steps=150, seed=0)
     assert len(read) == source.num_pieces
