@@ -440,7 +440,7 @@ def test_columns_are_matched_by_name():
         for n in (names, names[::-1])
     )
     assert_close(first, second)
-    with pytest.raises(ValueError, match="must have the columns"):
+    with pytest.raises(ValueError, match="lacks the columns"):
         guide.posterior(x.rename(columns={"age": "years"}), y)
 
 

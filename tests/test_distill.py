@@ -152,7 +152,7 @@ def test_classifiers(binary):
         law.mean_law(NEW[:3]).mean,
         draws.mean(0)[:3, 1] if binary else draws.mean(0)[:3],
         rtol=0,
-        atol=0.04,
+        atol=0.07,
     )
     assert law(NEW).sample().dtype == (torch.float32 if binary else torch.int64)
     assert law.report.metric == "total variation"

@@ -154,7 +154,7 @@ def test_fit_reads_a_folder_a_little_at_a_time(tmp_path, monkeypatch):
     monkeypatch.setattr(chunks, "_BUFFER", 1000)
     source, read = urcd.read_folder(tmp_path, "theta", "y"), set()
     law = urcd.fit(source._replace(read=lambda k: read.add(k) or source.read(k)), steps=150, seed=0)
-    assert len(read) == source.num_pieces
+    assert len(read) == source.num_chunks
     assert len(law.input_summary.centres) < 60
     assert (
         urcd.wasserstein(law([-1.0, 1.5]), dist.Normal(torch.tensor([1.0, 1.5]), 0.2)).max() < 0.04

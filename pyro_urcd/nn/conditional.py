@@ -256,14 +256,18 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
         return torch.cat([numbers.isnan(), codes == UNKNOWN], -1)
 
     def outputs(self, features: Tensor) -> Tensor:
-        """The network's outputs for features `(members, B, d)`."""
-        if self.fallback is not None:
-            is_unusual = (self.gaps(features) & self.fallback.columns).any(-1, keepdim=True)
-            if all_true(is_unusual) and features.numel():
-                return self.fallback(features)
-            if not all_true(~is_unusual):
-                usual = self.network(features.masked_fill(is_unusual, 0))
-                return torch.where(is_unusual, self.fallback(features), usual)
+        """The outputs for features `(members, B, d)`; the fallback's where a gap is unusual."""
+        if self.fallback is None:
+            return self.main_outputs(features)
+        if self.fallback.is_learning:
+            return self.fallback(features)
+        is_unusual = (self.gaps(features) & self.fallback.columns).any(-1, keepdim=True)
+        if all_true(~is_unusual):
+            return self.main_outputs(features)
+        usual = self.main_outputs(features.masked_fill(is_unusual, 0))
+        return torch.where(is_unusual, self.fallback(features), usual)
+
+    def main_outputs(self, features: Tensor) -> Tensor:
         if isinstance(self.network, ResidualNetwork):
             return self.network(features)
         outputs = self.network(features[0])

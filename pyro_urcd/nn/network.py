@@ -160,6 +160,7 @@ class Fallback(nn.Module):
         shapes = main.in_features, main.out_features
         self.network = ResidualNetwork(*shapes, num_levels=main.num_levels, **sizes)
         self.columns: Tensor = nn.Buffer(columns)
+        self.is_learning = False  # while it is, it answers for every row
 
     @classmethod
     def starting_from(cls, main: Any, columns: Tensor, step: int) -> "Fallback":

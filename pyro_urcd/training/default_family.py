@@ -7,20 +7,25 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from ..data.arrays import require
+from ..data.inputs import Signature
 from ..data.outcomes import Outcomes, label_values
 from ..data.supports import Support, are_alike, read_parts
 from ..nn import Choices, Family, Inflated, Joint, Labels, MovingGaussians
 from .examples import Examples
-from .screening import point_masses
+from .repeats import row_ids
+from .screening import point_masses, staying_put
 
 _MAX_LABELS = 1000  # a longer range of integers is treated as counts
 _MAX_PARTS = 32  # each is scored by itself, so more would be slow
 
 
-def default_family(examples: Examples, layout: Outcomes, support: Any, count: int) -> Family:
+def default_family(
+    examples: Examples, signature: Signature | None, layout: Outcomes, support: Any, count: int
+) -> Family:
     """Labels for text, booleans and short ranges of integers; otherwise Gaussians.
 
     Point masses are added where outcomes pile up. Coordinates of different kinds are joined.
+    `signature` reads the examples' inputs, unless those are raw rows for a feature map.
     """
     draws, event_shape = examples.outcomes, examples.outcomes.shape[2:]
     size = event_shape.numel()
@@ -33,6 +38,11 @@ def default_family(examples: Examples, layout: Outcomes, support: Any, count: in
         _Part(own, block.tolist(), vectors[..., block], examples, layout)
         for own, block in zip(supports, blocks, strict=True)
     ]
+    if signature is not None and any(len(part.atoms) for part in parts):
+        numbers, codes = signature.read(examples.values)
+        inputs = torch.from_numpy(row_ids([*numbers.unbind(-1), *codes.unbind(-1)]))
+        for part in parts:
+            part.atoms = staying_put(part.atoms, part.draws[..., 0], inputs)
     if len(parts) == 1 and (values := parts[0].labels()) is not None:
         is_float = draws.is_floating_point() or draws.dtype == torch.bool
         values = values.to(torch.get_default_dtype()) if is_float and not layout.labels else values

@@ -58,7 +58,8 @@ def build_law(
     """An untrained law of the size that suits the examples."""
     plan, layout = plan or default_plan(signature, examples.outcomes), layout or Outcomes()
     if components is None:
-        components = default_family(examples, layout, support, plan.num_components)
+        reader = signature if feature_map is None else None
+        components = default_family(examples, reader, layout, support, plan.num_components)
     # Members that shared a trained feature map would see each other's validation rows.
     members = 1 if trains(feature_map) or not components.can_pool else plan.members
     may_have_gaps = any(argument.allows_missing for argument in signature.arguments)

@@ -72,4 +72,8 @@ def add_fallback(
         check_every=25,
         patience=3,
     )
-    train(law.fallback, map(masked, batches), loss, validate, brief, progress=False)
+    law.fallback.is_learning = True
+    try:
+        train(law.fallback, map(masked, batches), loss, validate, brief, progress=False)
+    finally:
+        law.fallback.is_learning = False

@@ -43,7 +43,7 @@ def train_embedding(
         atoms, order = ((vectors[training[picked]] - centre) @ direction).sort()
         keys = rows.batch(training[picked[order]][None])
         y = (queries.draws.reshape(-1, len(unit)) - centre) @ direction
-        gaps = distances(_embed(law, queries), _embed(law, keys))
+        gaps = distances(_embed(law, queries), _embed(law, keys, are_keys=True))
         gaps = gaps.masked_fill(keys.groups == queries.groups.T, 1e4)  # a row and its repeats
         scores = _Crps.apply(gaps, keys.weights[0].to(gaps), atoms.to(gaps), y.to(gaps))
         return (scores * queries.weights[0]).mean()
@@ -68,10 +68,9 @@ def train_embedding(
     return history
 
 
-def _embed(law: ConditionalMixture, batch: Batch) -> Tensor:
-    return torch.cat(
-        [law.outputs(features_of(law, part))[0] for part in batch.inputs.split(4096, 1)]
-    )
+def _embed(law: ConditionalMixture, batch: Batch, are_keys: bool = False) -> Tensor:
+    network = law.main_outputs if are_keys else law.outputs
+    return torch.cat([network(features_of(law, part))[0] for part in batch.inputs.split(4096, 1)])
 
 
 def _keep(law: ConditionalMixture, rows: Rows, chosen: Tensor) -> None:
@@ -79,7 +78,8 @@ def _keep(law: ConditionalMixture, rows: Rows, chosen: Tensor) -> None:
     family: Any = law.components
     batch = rows.batch(chosen[rows.data.draws[chosen].flatten(1)[:, 0].argsort()][None])
     family.outcomes = narrow(batch.draws[0, 0], 0)
-    family.keys, family.weights = _embed(law, batch), batch.weights[0].to(batch.shift)
+    family.keys = _embed(law, batch, are_keys=True)
+    family.weights = batch.weights[0].to(family.keys)
 
 
 def _choose_kernel(family: Any, queries: Tensor, outcomes: Tensor, unit: Tensor) -> None:

@@ -17,7 +17,7 @@ def find_repeats(columns: Sequence[Tensor], outcomes: Tensor) -> Tensor | None:
     of a coarse table are equal by chance as well. Those are left apart, since holding out all
     rows with one outcome would bias the rest.
     """
-    y = _ids(outcomes.flatten(1)[:, :64].unbind(1))
+    y = row_ids(outcomes.flatten(1)[:, :64].unbind(1))
     if y.max() + 1 == len(y) or not columns:
         return None
     order = np.argsort(y, kind="stable")
@@ -25,7 +25,7 @@ def find_repeats(columns: Sequence[Tensor], outcomes: Tensor) -> Tensor | None:
     first, second = order[1:][is_tied][:20_000], order[:-1][is_tied][:20_000]
     shared = [column for column in columns if _follows(_bits(column), first, second)]
     for own in (shared, columns) if 0 < len(shared) < len(columns) else (columns,):
-        x = _ids(own)
+        x = row_ids(own)
         _, kept, groups, sizes = np.unique(x * len(y) + y, True, True, True)
         identifies = own is columns or x.max() + 1 >= len(kept) / 2
         coincidences = _pairs(x[kept]) * _pairs(y[kept]) / max(len(kept) * (len(kept) - 1) / 2, 1)
@@ -56,7 +56,7 @@ def _bits(column: Tensor) -> np.ndarray:
     return numbers.numpy().view(np.uint64)
 
 
-def _ids(columns: Sequence[Tensor]) -> np.ndarray:
+def row_ids(columns: Sequence[Tensor]) -> np.ndarray:
     """Numbers from zero that are equal where rows are, by a 64-bit multiplicative hash."""
     hashes = np.zeros(len(columns[0]), np.uint64)
     for column in columns:

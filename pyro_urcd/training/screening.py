@@ -41,6 +41,19 @@ def point_masses(values: Tensor) -> Tensor:
     return distinct[largest.sort().values]
 
 
+def staying_put(atoms: Tensor, draws: Tensor, inputs: Tensor) -> Tensor:
+    """The atoms that several inputs share. Others only mark where some inputs were repeated.
+
+    Args:
+        draws: Outcomes `(n, S)`.
+        inputs: A number for each distinct input, `(n,)`.
+    """
+    if inputs.max() < 10 * MIN_ROWS:  # so few inputs can each have atoms of their own
+        return atoms
+    counts = [len(inputs[(draws == atom).any(1).cpu()].unique()) for atom in atoms]
+    return atoms[torch.tensor(counts, dtype=torch.long) >= MIN_ROWS]
+
+
 def wild_rows(numbers: Tensor, outcomes: Tensor) -> Tensor:
     """The few rows whose outcome `(n, D)` lies far beyond all others', about a linear trend."""
     smooth = [y.masked_fill(torch.isin(y, point_masses(y)), math.nan) for y in outcomes.double().T]
