@@ -132,6 +132,7 @@ def test_every_level_finds_its_own_code(labels):
         (str, "?"),
         (lambda n: f"${1000 * n:,.2f}", "n/a"),
         (lambda n: f"{n},5", "-"),
+        (lambda n: f"{n} km/h", "fast"),
         (lambda n: str(datetime.date(2020, 1, 1) + datetime.timedelta(n)), "unknown"),
         (lambda n: f"{datetime.date(2020, 1, 1) + datetime.timedelta(n):%d %b %Y}", "soon"),
     ],

@@ -4,7 +4,7 @@ import decimal
 import numbers
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +17,7 @@ MIN_ROWS = 5  # fewer rows teach little, and a name that so few have may identif
 
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
 _WORDS_IN_NUMBERS = re.compile(rf"{_MONTH}|(?<=\d)\s?(?:[ap]m|utc|z)$|(?<=\d)[te](?=[\d+-])")
+_UNIT = re.compile(r"(?<=\d) ?[^\d ]{1,4}$")
 _NUMERAL = re.compile(r"\W*\d[\W\d]*")
 
 
@@ -50,7 +51,7 @@ def is_blank(labels: np.ndarray) -> np.ndarray:
 
 def _meaning(text: str) -> object:
     """What a spelling stands for, whatever its case or its way of writing a number."""
-    folded = text.casefold()
+    folded = unicodedata.normalize("NFKC", text).casefold()
     if re.fullmatch(r"[+-]?\d+(\.\d*)?", folded):
         return decimal.Decimal(folded)
     return {"true": 1, "false": 0}.get(folded, folded)
@@ -113,6 +114,9 @@ def refuse_numerals(title: str, labels: np.ndarray, most: int, remedy: str) -> N
     """Refuse text that is nearly all numbers or dates: over `most` of them, or rare ones."""
     distinct, positions = factorize(labels.reshape(-1))
     texts = [spelling(label) for label in distinct]
+    units = Counter(found[0] for text in texts if (found := _UNIT.search(text)))
+    if units and (unit := units.most_common(1)[0])[1] > len(texts) / 2:
+        texts = [text.removesuffix(unit[0]) for text in texts]
     is_numeral = [bool(_NUMERAL.fullmatch(_WORDS_IN_NUMBERS.sub("", t.lower()))) for t in texts]
     odd = [index for index, text in enumerate(texts) if text and not is_numeral[index]]
     count = sum(is_numeral)

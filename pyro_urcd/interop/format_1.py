@@ -48,8 +48,8 @@ def _law(saved: Record, is_distilled: bool) -> Record:
     if network and "network.embedding.weight" in state:
         network = network | {"embedding_size": state["network.embedding.weight"].shape[-1]}
     if network and network["frequencies"]:  # waves had one fixed amplitude, and inputs no scales
-        inputs = state["network.first.weight"][..., 0].unsqueeze(1)
-        state["network.waves.scale"] = torch.full_like(inputs, 1 / SCALE_SPEED)
+        like = state["network.first.weight"][..., 0].unsqueeze(1)
+        state["network.waves.scale"] = torch.full_like(like, 1 / SCALE_SPEED)
         state["network.waves.gate"] = torch.full_like(
             state["network.waves.phase"], 0.3 / GATE_SPEED
         )
