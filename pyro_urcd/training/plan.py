@@ -49,9 +49,11 @@ def plan_for(num_rows: int, num_draws: int, num_features: int, event_size: int) 
     # Batches grow as the root of the rows, so that steps do too.
     batch_size = _between(64, 1.3 * num_rows**0.5, 1024)
     steps = _between(750, _EPOCHS * num_rows / batch_size, 12_000)
+    # Larger batches bear a higher rate; wider networks and longer runs need a lower one.
+    rate = 0.01 * min(batch_size / 64, 1.5) * (64 / width * min(1, 4000 / steps)) ** 0.5
     schedule = Schedule(
         steps=steps,
-        learning_rate=0.015 * (64 / width) ** 0.5 * min(1, 4000 / steps) ** 0.5,
+        learning_rate=rate,
         weight_decay=0.1 if members > 1 else 0.03,
         input_decay=min(num_features / 150, 1 if members > 1 else 3),
         check_every=_between(5, num_rows / 15, steps / 30),
