@@ -51,12 +51,20 @@ def is_categorical(value: Any) -> bool:
     return kind.startswith(("category", "Categorical", "Enum"))
 
 
+def is_text(value: Any) -> bool:
+    """Whether a column's type declares that it holds text, even if it is empty."""
+    series = _wrapped("a column", value)
+    return series is not None and str(series.dtype) == "String"
+
+
 def series_values(name: str, value: Any) -> np.ndarray | None:
     """A series as an array; None if it is no series."""
     series = _wrapped(name, value)
     if series is None or hasattr(series, "iter_columns"):
         return None
-    if is_categorical(series):  # Arrow's own conversion turns a null into some category
+    # With nulls, Arrow's conversion invents a category, and any conversion rounds long integers.
+    has_long = series.dtype.is_integer() and 0 < series.null_count() < len(series)
+    if is_categorical(series) or (has_long and max(series.max(), -series.min()) > 2**53):
         return np.fromiter(series.to_list(), object, len(series))
     return series.to_numpy()
 

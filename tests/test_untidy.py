@@ -260,3 +260,43 @@ def test_labels_can_be_enumerated_at_as_many_rows():
     law = urcd.fit([0.0, 1, 2, 3], ["a", "b"] * 2, steps=1)([0.0, 1.0])
     assert_close(law.log_prob(law.enumerate_support(expand=False)).exp().sum(0), torch.ones(2))
     assert_close(law.log_prob(["b", "a"]), law.log_prob(torch.tensor([1, 0])))
+
+
+@pytest.mark.parametrize(
+    ("trained", "asked"),
+    [
+        (
+            np.array(["2020", "2021"], "M8[ns]"),
+            [datetime.date(2020, 1, 1), datetime.date(2021, 1, 1)],
+        ),
+        (pd.Categorical(pd.to_datetime(["2020", "2021"])), np.array(["2020", "2021"], "M8[ms]")),
+        ([2**60, 2**60 + 1], [2**60, 2**60 + 1, None]),
+        ([0.1, 0.2], np.float32([0.1, 0.2])),
+    ],
+)
+def test_categories_match_in_any_precision(trained, asked):
+    x = pd.DataFrame({"c": trained}).iloc[[0, 1] * 10]
+    law = urcd.fit(x, np.random.rand(20), categorical=["c"], steps=1)
+    assert law.featurize([pl.DataFrame({"c": asked})])[:2, 0].tolist() == [1, 2]
+
+
+def test_fitting_again_learns_new_gaps_and_refuses_what_it_cannot_learn():
+    x = pd.DataFrame({"a": np.random.rand(300), "k": 0.0})
+    y = np.minimum(x.a + 0.1 * np.random.randn(300), 0.8)
+    law, gappy = urcd.fit(x, y, steps=5), x.assign(a=x.a.where(x.index >= 40))
+    with pytest.raises(ValueError, match=r"column 'k'.*was constant"):
+        urcd.fit(x.assign(k=x.index % 2), y, law=law)
+    with pytest.raises(ValueError, match=r"beyond the point mass at 0\.8.* row 0"):
+        urcd.fit(x, y + 1, law=law)
+    urcd.fit(gappy, y.where(x.index >= 40, -1 + y / 9), law=law, steps=150)
+    assert law(gappy[:1]).mean < -0.5
+    assert urcd.diagnostics.plot_weights(law, gappy).collections
+    assert urcd.diagnostics.plot_density(law, gappy).collections
+
+
+def test_scores_read_outcomes_by_name():
+    y = pd.DataFrame(np.random.rand(30, 2) * [1, 100], columns=["a", "b"])
+    law = urcd.fit(np.arange(30), y, steps=1)([0])
+    for score in law.log_prob, lambda value: urcd.diagnostics.crps(law, value):
+        assert_close(score(y[["b", "a"]][:1]), score(y[:1]))
+        assert_close(score(y[["b", "a"]].iloc[0]), score(y[:1]))

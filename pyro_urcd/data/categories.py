@@ -1,5 +1,7 @@
 """Which labels are the same category, and which categories are common enough to learn."""
 
+import contextlib
+import datetime
 import decimal
 import numbers
 import re
@@ -26,7 +28,7 @@ def factorize(labels: np.ndarray) -> tuple[list[Any], np.ndarray]:
     if labels.dtype.kind in "biuf":
         values, positions = np.unique(labels, return_inverse=True)
         return [None if value != value else value for value in values.tolist()], positions
-    items = labels.astype(object)
+    items = (labels.astype("M8[us]") if labels.dtype.kind == "M" else labels).astype(object)
     items[is_missing(labels)] = None
     known: dict[Any, int] = {}
     positions = np.array([known.setdefault(item, len(known)) for item in items], dtype=np.int64)
@@ -39,6 +41,8 @@ def spelling(label: Any) -> str:
         return ""
     if isinstance(label, numbers.Real) and not isinstance(label, bool) and label % 1 == 0:
         return str(int(label))  # type: ignore[call-overload]
+    if isinstance(label, datetime.date):
+        return label.isoformat().removesuffix("T00:00:00")
     return " ".join(unicodedata.normalize("NFC", str(label)).split())
 
 
@@ -50,10 +54,17 @@ def is_blank(labels: np.ndarray) -> np.ndarray:
 
 
 def _meaning(text: str) -> object:
-    """What a spelling stands for, whatever its case or its way of writing a number."""
+    """What a spelling stands for, whatever its case or its way of writing a number or a date."""
     folded = unicodedata.normalize("NFKC", text).casefold()
-    if re.fullmatch(r"[+-]?\d+(\.\d*)?", folded):
-        return decimal.Decimal(folded)
+    if re.fullmatch(r"[+-]?[0-9]{1,30}(\.[0-9]*)?", folded):
+        number = decimal.Decimal(folded)
+        return int(number) if number == int(number) else np.float32(folded).item()
+    if re.match(r"\d{4}-\d\d-\d\d", text):
+        with contextlib.suppress(ValueError):  # in nanoseconds, as files of format 1 have it
+            moment = datetime.datetime.fromisoformat(text)
+            return 1000 * round(
+                1e6 * moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()
+            )
     return {"true": 1, "false": 0}.get(folded, folded)
 
 

@@ -50,7 +50,7 @@ class Argument:
         for index, column in enumerate(self.split(value)):
             array = as_array(name, column)
             if index not in declared and not frames.is_categorical(column):
-                if not holds_labels(array):
+                if not holds_labels(array) and not frames.is_text(column):
                     continue
                 key = self.columns[index] if self.columns else index
                 remedy = f"If they name categories, pass categorical=[{key!r}]"
@@ -89,9 +89,12 @@ class Argument:
         if isinstance(column, Tensor) and all(isinstance(v, int | float) for v in levels):
             if not under_transform():
                 self._require_usable(column, title)
-            known = torch.tensor([*levels, math.inf], dtype=torch.float64, device=column.device)
-            rank = torch.searchsorted(known, column.detach().double().nan_to_num().contiguous())
-            codes = (rank + 1) * (known[rank] == column)
+            # Fractions are compared in single precision, in which they may come.
+            dtype = torch.float32 if any(level % 1 for level in levels) else torch.float64
+            known = torch.tensor([*levels, math.inf], dtype=dtype, device=column.device)
+            values = column.detach().to(dtype)
+            rank = torch.searchsorted(known, values.nan_to_num().contiguous())
+            codes = (rank + 1) * (known[rank] == values)
         else:
             labels = as_array(title, column)
             codes = torch.from_numpy(codes_of(title, labels, levels))

@@ -76,6 +76,7 @@ class Outcomes:
     def __call__(self, law: Distribution, value: Any) -> Any:
         """A value as `law.log_prob` and `law.cdf` take it."""
         if not isinstance(value, Tensor | int | float):
+            value = frames.select("value", value, self.columns)
             has_text = self.labels and holds_labels(as_array("value", value))
             if has_text or frames.column_names("value", value):
                 value = self.read("value", value, np.ndim(value) - 1 if law.event_shape else None)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ..transport.line import sort
+from .categories import MIN_ROWS
 
 _SAMPLE = 200_000  # rows that are enough for any statistic here
 
@@ -52,6 +53,9 @@ class Standardize(nn.Module):
             return
         values = values if values.is_floating_point() else values.double()
         self.centre, spread = median_and_spread(values)
+        gaps = thin(values, 20_000).isnan()
+        is_scarce = gaps.any(0) & ((~gaps).sum(0) < MIN_ROWS)  # its centre would be someone's value
+        self.centre, spread = self.centre * ~is_scarce, spread * ~is_scarce
         self.factor = torch.where(spread > 0, 1 / spread, 0)  # a constant column is ignored
         furthest = [
             (part - self.centre).abs().nan_to_num(0).amax(0) for part in values.split(2**14)
@@ -61,6 +65,11 @@ class Standardize(nn.Module):
         self.mean = compressed.nanmean(0).nan_to_num(0)
         deviation = (compressed - self.mean).square().nanmean(0).sqrt()
         self.gain = torch.where(deviation > 0, 1 / deviation, 1)
+
+    def has_moved(self, values: Tensor) -> Tensor:
+        """Where a column that is ignored for having been constant has another value."""
+        differs = ~torch.isclose(values.double(), self.centre.double()) & ~values.isnan()
+        return differs & (self.factor == 0)
 
     def _compress(self, values: Tensor) -> Tensor:
         z = (values.to(self.centre.dtype) - self.centre) * self.factor

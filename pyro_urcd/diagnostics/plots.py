@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import frames
-from ..data.arrays import as_array, as_numbers
+from ..data.arrays import as_array, as_numbers, is_missing
 from ..interop.extras import optional
 from .report import Report
 
@@ -38,7 +38,8 @@ def _along(law: Any, x: Any, column: int | str, ax: Any) -> tuple[Any, np.ndarra
     positions = as_array("x", values)
     if len(np.unique(positions)) < 2:
         raise ValueError("the plotted input does not vary; choose another with column=")
-    order, ax = np.argsort(positions, kind="stable"), _axes(ax)
+    known = np.flatnonzero(~is_missing(positions))
+    order, ax = known[np.argsort(positions[known], kind="stable")], _axes(ax)
     ax.set_xlabel("x" if name is None else str(name), parse_math=False)
     return law(*inputs), positions[order], torch.from_numpy(order), ax
 
@@ -113,14 +114,15 @@ def plot_weights(law: Any, x: Any, *, column: int | str = 0, ax: Any = None) -> 
     """The components' weights, or a classifier's probabilities, stacked along one input."""
     batch, positions, order, ax = _along(law, x, column, ax)
     probs = batch.probs.cpu()[order].T
-    if not hasattr(law, "classes") and not batch.event_shape:  # stacked from low outcomes to high
-        components = getattr(batch, "base_dist", batch).components
+    is_classifier = isinstance(getattr(law, "classes", None), list)
+    if not is_classifier and not batch.event_shape:  # stacked from low outcomes to high
+        components = getattr(getattr(batch, "base_dist", batch), "components", None)
         means = getattr(components, "loc", None)
         probs = (
             probs if means is None else probs[means.reshape(-1, len(probs)).mean(0).argsort().cpu()]
         )
     areas = ax.stackplot(positions, probs)
-    if hasattr(law, "classes"):
+    if is_classifier:
         for text, label in zip(
             ax.legend(areas, ["."] * len(areas)).get_texts(), law.classes, strict=True
         ):

@@ -60,6 +60,12 @@ class InflatedMixture(ReadsValues, TorchDistribution):
         return self.log_weights[..., 0].exp()
 
     @property
+    def probs(self) -> Tensor:
+        """The weights of the base's components, then those of the atoms."""
+        weights = self.log_weights.exp().expand(*self.batch_shape, -1)
+        return torch.cat([weights[..., :1] * self.base.probs, weights[..., 1:]], -1)
+
+    @property
     def masses(self) -> Tensor:
         """The probability of each atom, `(*batch_shape, K)`."""
         masses = list(self.log_weights[..., 1:].exp().expand(*self.batch_shape, -1).unbind(-1))

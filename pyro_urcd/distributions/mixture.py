@@ -185,6 +185,8 @@ class SoftmaxMixture(ReadsValues, TorchDistribution):
 
     def _coordinates(self, index: Any) -> int | list[int]:
         self._require_vector("choosing coordinates")
+        if any(isinstance(own, str) for own in (index if isinstance(index, list) else [index])):
+            raise TypeError(f"index must hold the positions of coordinates, not names: {index!r}")
         size, given = self.event_shape[0], torch.as_tensor(index)
         if (
             given.dim() > 1

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .empirical import EmpiricalMixture
 from .gaussian import GaussianMixture
+from .mixture import ReadsValues
 from .tensors import PIECE, as_floats
 
 _LEVELS = 256
@@ -57,7 +58,7 @@ def crps(law: Any, value: Any) -> Tensor:
 
     It is in closed form for Gaussian and empirical mixtures, and from quantiles for other laws.
     """
-    (value,) = as_floats(value)
+    (value,) = as_floats(law._read(value) if isinstance(law, ReadsValues) else value)
     if law.event_shape:
         if value.shape[-1:] != law.event_shape:
             raise ValueError(

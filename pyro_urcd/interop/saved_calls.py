@@ -88,7 +88,10 @@ def _filled(
             filled[key] = _filled(value[key], masks, filler, counts)
         return {key: filled[key] for key in value}
     if isinstance(value, list | tuple):
-        return type(value)(_filled(item, masks, filler, counts) for item in value)
+        items = (_filled(item, masks, filler, counts) for item in value)
+        return type(value)(
+            "?" if isinstance(item, str) and len(value) > 4 else item for item in items
+        )
     mask = next(masks)
     if isinstance(value, Tensor):
         return torch.where(torch.as_tensor(mask), filler(value).to(value), value.detach())

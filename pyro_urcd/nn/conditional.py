@@ -186,9 +186,7 @@ class ConditionalMixture(ConditionalDistribution, nn.Module):
     def localize(self, *args: Any, radius: float | None = None, **kwargs: Any) -> Localization:
         """How far inputs lie from the training set, and which are where the law was validated."""
         numbers, codes = self.raw_features(self.signature.bind(args, kwargs))
-        varies = self.standardize.factor > 0
-        moved = ~varies & ~torch.isclose(numbers.double(), self.standardize.centre.double())
-        moved &= ~numbers.isnan()
+        moved = self.standardize.has_moved(numbers)
         features, size = self.scaled(numbers, codes), numbers.shape[-1]
         return self.input_summary(features[..., :size], self.gaps(features), moved.any(-1), radius)
 

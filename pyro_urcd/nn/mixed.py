@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from ..data.arrays import narrow
+from ..data.arrays import narrow, require
 from ..distributions import EmpiricalMixture, InflatedMixture, SoftmaxMixture
 from ..distributions.product import Product
 from .families import Family, log_frequencies
@@ -41,6 +41,10 @@ class Inflated(Family):
         return self.gaussians.prepare(draws[self._is_smooth(draws)].unsqueeze(1))
 
     def prepare(self, draws: Tensor) -> Tensor:
+        for is_limit, atom, side in zip(self.limits, self.atoms[[0, -1]], (-1, 1), strict=True):
+            if is_limit:
+                problem = f"lies beyond the point mass at {atom:g}, where the law ends,"
+                require(side * (draws - atom) <= 0, "the outcome", problem)
         is_atom = torch.isin(draws, self.atoms.to(draws.dtype))
         return torch.where(is_atom, draws, self.gaussians.prepare(draws))
 

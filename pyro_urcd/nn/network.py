@@ -126,6 +126,13 @@ class ResidualNetwork(nn.Module):
         self.hidden = nn.ModuleList(Linear(members, width, width) for _ in range(depth - 1))
         self.last = Linear(members, width, out_features, gain=0.0)
 
+    def expect_gaps(self) -> None:
+        """Let a network that has only seen complete rows learn from others."""
+        if self.gaps is None:
+            members, _, width = self.first.weight.shape
+            self.gaps = Linear(members, self.in_features, width, gain=0.0).to(self.first.weight)
+            self.sizes["gaps"] = True
+
     def forward(self, x: Tensor, member: int | None = None) -> Tensor:
         numbers = x[..., : self.in_features] if self.embedding else x
         flags = None

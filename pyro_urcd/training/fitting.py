@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from .. import frames
+from ..data.categories import MIN_ROWS
 from ..data.inputs import Argument, Signature
 from ..data.outcomes import Outcomes, read_outcomes
 from ..nn import ConditionalMixture, Family, NearbyAtoms
 from ..nn.conditional import read_rows
+from ..nn.network import ResidualNetwork
 from ..seeding import seeded
 from .chunks import Chunks, first_buffer
 from .examples import Examples, read_weights, require_rows
@@ -98,6 +100,8 @@ def fit(
     examples = Examples([x], outcomes, read_weights(sample_weight, len(outcomes)))
     with seeded(seed):
         is_mapped = (feature_map if law is None else law.feature_map) is not None
+        if law is not None and is_trained and not is_mapped:
+            _prepare_to_refit(law, x)
         examples = _screened(examples, None if is_mapped else signature, layout, is_table)
         if law is None:
             keep_common(signature.arguments[0], x, outcomes, examples.distinct)
@@ -118,6 +122,19 @@ def fit(
             return train_best(build, plan, examples, objective, progress)
         law = build(plan) if law is None else law
         return train_law(law, examples, objective, steps, max_time, progress, plan, remainder)
+
+
+def _prepare_to_refit(law: ConditionalMixture, x: Any) -> None:
+    """A law keeps its scaling, by which a column that was constant counts for nothing."""
+    numbers, argument = law.raw_features([x])[0], law.signature.arguments[0]
+    numeric = [index for index in range(argument.size) if index not in argument.levels]
+    for column in (law.standardize.has_moved(numbers).sum(0) >= MIN_ROWS).nonzero()[:1, 0].tolist():
+        raise ValueError(
+            f"{argument.title(numeric[column])} was constant when law was first fitted, so it "
+            "cannot be learned now; fit a new law"
+        )
+    if numbers.isnan().any() and isinstance(law.network, ResidualNetwork):
+        law.network.expect_gaps()
 
 
 def _device(x: Any, law: ConditionalMixture | None) -> torch.device | str:

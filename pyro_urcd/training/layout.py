@@ -28,7 +28,10 @@ def lay_out(law: ConditionalMixture, examples: Examples, plan: Plan | None) -> R
     """Without a plan, these are further rows, which neither calibrate nor are held out."""
     device, is_mapped = law.trend.weight.device, trains(law.feature_map)
     size = len(examples.outcomes)
-    draws = law.components.prepare(examples.outcomes.to(device, torch.float64))
+    draws, used = examples.outcomes.to(device, torch.float64), examples.used.to(device)
+    if len(used) < size:  # an outcome without weight need not be possible
+        draws = draws[used[:1]].expand_as(draws).index_copy(0, used, draws[used])
+    draws = law.components.prepare(draws)
     if is_mapped:
         inputs, codes = law.read_rows(examples.values[0]), draws.new_zeros(size, 0)
     else:

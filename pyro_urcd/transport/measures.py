@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from .. import frames
 from ..distributions import EmpiricalMixture
 from ..distributions.tensors import as_floats
 
@@ -45,6 +46,11 @@ def from_atoms(law: EmpiricalMixture) -> Measure:
 
 def from_samples(name: str, samples: Any, weights: Any, event_dim: int) -> Measure:
     """Check samples `(S, ..., *event)` and their weights `(S, ...)`."""
+    for column in frames.series_of(name, samples) or ():
+        if not column.dtype.is_numeric() and str(column.dtype) != "Boolean":
+            raise ValueError(
+                f"{name} must hold numbers, but column {column.name!r} is {column.dtype}"
+            )
     (points,) = as_floats(samples if isinstance(samples, Tensor) else np.array(samples, float))
     if points.dim() <= event_dim or not len(points):
         raise ValueError(f"{name} must hold at least one draw, got shape {tuple(points.shape)}")
