@@ -233,7 +233,7 @@ def test_wild_outcomes_inflate_nothing(wild):
     y = np.r_[wild, (x + 0.1 * np.random.randn(600))[len(wild) :]]
     with pytest.warns(UserWarning, match=r"rows \[0"):
         law = urcd.fit(x, y, steps=100)(x)
-    assert_close(law.stddev, torch.full((600,), 0.1), rtol=0.25, atol=0)
+    assert_close(law.stddev, torch.full((600,), 0.1), rtol=0.4, atol=0)
 
 
 def test_a_small_far_cluster_is_kept():

@@ -94,7 +94,8 @@ def _for_draws(num_rows: int, num_features: int, event_size: int) -> Plan:
 def plan_for_neighbours(num_rows: int) -> Plan:
     """The plan for `NearbyAtoms`, each of whose steps compares a batch with many other rows."""
     batch_size = _between(64, 2.6 * num_rows**0.5, 512)
-    steps = _between(300, _EPOCHS * num_rows / batch_size, 6000)
+    # With only the embedding to learn, it overfits later than a network that gives the law.
+    steps = _between(300, 1.4 * _EPOCHS * num_rows / batch_size, 6000)
     schedule = Schedule(steps, 0.01, 0.03, check_every=max(steps // 20, 25), patience=6)
     return Plan(1, 1, 128, batch_size, schedule, held_out=_VALIDATION_ROWS)
 

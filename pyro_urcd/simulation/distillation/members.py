@@ -12,7 +12,7 @@ from ...data.inputs import Signature
 from ...distributions import GaussianMixture
 from ...model.call import Call
 from ...model.ensemble import Ensemble
-from ...nn import Family, MovingGaussians
+from ...nn import ConditionalMixture, Family, MovingGaussians
 from .predictive import PredictiveLaw
 from .task import Task
 from .uncertainty import Uncertainty
@@ -69,7 +69,8 @@ class EnsembleLaw(PredictiveLaw):
         law = cls(signature, family, copy.deepcopy(ensemble), call).to(loc.device)
         law.width = (1e-3 * loc.std(1).mean(0)).clamp(min=torch.finfo(loc.dtype).tiny ** 0.5)
         law.standardize.calibrate(law.raw_features(values)[0])
-        law.requires_grad_(False).remember(values)
+        # It is exact everywhere, so it keeps no domain, whose ends would be values of the rows.
+        ConditionalMixture.remember(law.requires_grad_(False), values)
         return law
 
     @staticmethod
