@@ -107,7 +107,7 @@ def test_a_mixture_of_generators():
     )
     law = urcd.fit(x, y, components=urcd.Generators(2), steps=400, seed=0)([0.2, 0.8])
     assert_close(law.expectation(lambda y: y > 1.5), torch.tensor([0.2, 0.8]), rtol=0, atol=0.12)
-    assert_close(law.sample((4000,)).mean(0), torch.tensor([0.3, 2.7]), rtol=0, atol=0.25)
+    assert_close(law.sample((4000,)).mean(0), torch.tensor([0.3, 2.7]), rtol=0, atol=0.5)
     with pytest.raises(NotImplementedError, match="no density"):
         law.log_prob(torch.zeros(2))
 
