@@ -169,7 +169,7 @@ def divergences(options):
 
 def references(options):
     table("Worst mean (0.1), worst deviation (0.1)", *options.guides)
-    for name in posteriordb.MODELS:
+    for name in posteriordb.SMALL:
         pyro.set_rng_seed(0)
         model, args, reference = posteriordb.load(options.data, name)
 

@@ -2,7 +2,7 @@
 
 from . import diagnostics
 from .distributions import EmpiricalMixture, GaussianMixture, Pushforward, SoftmaxMixture
-from .inference import AutoMixture, amortize, sample_by_component
+from .inference import AutoMixture, amortize, posterior, sample_by_component
 from .interop import load, save, to_arviz
 from .model import describe
 from .nn import (
@@ -42,6 +42,7 @@ __all__ = [
     "fit_medoids",
     "load",
     "objectives",
+    "posterior",
     "project",
     "quantize",
     "read_folder",

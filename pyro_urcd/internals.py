@@ -21,6 +21,7 @@ from pyro.poutine.reparam_messenger import ReparamHandler
 from pyro.poutine.trace_messenger import TraceHandler
 from torch import Tensor
 from torch.distributions import Distribution, dirichlet, transforms
+from torch.utils._python_dispatch import TorchDispatchMode
 
 Message = dict[str, Any]  # what Pyro's handlers pass to one another
 
@@ -31,6 +32,7 @@ foreach_lerp_ = torch._foreach_lerp_
 foreach_mul = torch._foreach_mul
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
+CHECK_LINALG = torch.ops.aten._linalg_check_errors.default
 NUMPY_GENERATOR = np.random.mtrand._rand
 SAMPLERS_WITHOUT_VMAP_RULE = {torch._standard_gamma, torch._sample_dirichlet}
 # Code that branches on a tensor, where one branch is right for a whole batch of draws. It is
@@ -201,3 +203,36 @@ def keeping_models(guides: list[Any]) -> Iterator[None]:
 def rename(module: Any, name: str) -> None:
     """Set the prefix of a `PyroModule`'s entries in the parameter store."""
     module._pyro_name = name
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees operations as the kernels do. Torch's own would import its compiler, for seconds."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def kernel(op: Any) -> Callable[..., Any]:
+    """An operation without its Python wrapper."""
+    return op._op
+
+
+@functools.cache
+def is_mutating(op: Any) -> bool:
+    return op._schema.is_mutable
+
+
+@functools.cache
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def outer_scale() -> Tensor | float:
+    """The factor by which the handlers around this call would scale a site."""
+    return runtime._inspect()["scale"]
+
+
+def submodule(module: Any, name: str) -> Any:
+    """A `PyroModule`'s plain submodule, without the entry in the store that reading it makes."""
+    return module._modules[name]

@@ -72,16 +72,20 @@ def first_success(attempt: Callable[[], Result]) -> Result:
     return attempt()
 
 
-class _Largest(TorchFunctionMode):
-    """Finds the size of the largest tensor that a run allocates."""
+class _Sizes(TorchFunctionMode):
+    """Finds the size of the largest tensor that a run allocates, and the length of every axis."""
 
-    size = 1
+    def __init__(self) -> None:
+        super().__init__()
+        self.largest = 1
+        self.lengths: set[int] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        is_new = isinstance(result, Tensor) and not (args and result is args[0])
-        if is_new and view_base(result) is None:
-            self.size = max(self.size, result.numel())
+        if isinstance(result, Tensor) and not (args and result is args[0]):
+            self.lengths.update(result.shape)
+            if view_base(result) is None:
+                self.largest = max(self.largest, result.numel())
         return result
 
 
@@ -103,6 +107,7 @@ class Runner:
     Attributes:
         obstacle: Why vmap is not used, or None.
         chunk_size: How many calls go together.
+        sizes: The lengths of all axes of the tensors in a run.
     """
 
     def __init__(
@@ -120,14 +125,15 @@ class Runner:
         self.obstacle: str | None = "vectorize=False was passed"
         with seeded(0), keyed([0], self.generators):
             before = _outside_state()
-            with _Largest() as largest:
+            with _Sizes() as sizes:
                 self._first = self._trial()
             if self.generators or _outside_state() != before:
                 self.obstacle = "it has NumPy's, Python's or its own randomness"
             elif vectorize:
                 self.obstacle = self._try_vmap(run, example)
+        self.sizes = sizes.lengths
         outputs = sum(value.numel() for value in self._first.values())
-        fitting = max(_CHUNK_ELEMENTS // max(largest.size, outputs // 4), 1)
+        fitting = max(_CHUNK_ELEMENTS // max(sizes.largest, outputs // 4), 1)
         self.chunk_size = fitting if self.vectorized else _SEQUENTIAL_CHUNK
 
     @property

@@ -1,7 +1,8 @@
-"""Mixtures as approximate posteriors."""
+"""Posteriors: of one data set, by a variational guide, and amortized."""
 
 from .amortized import AmortizedGuide, amortize
 from .auto_mixture import AutoMixture, sample_by_component
+from .exact import posterior
 from .results import Posterior
 
-__all__ = ["AmortizedGuide", "AutoMixture", "Posterior", "amortize", "sample_by_component"]
+__all__ = ["AmortizedGuide", "AutoMixture", "Posterior", "amortize", "posterior", "sample_by_component"]

@@ -6,8 +6,18 @@ from contextlib import AbstractContextManager, ExitStack
 import pyro
 import pyro.distributions as dist
 from torch import Tensor
+from torch.distributions import Distribution, register_kl
 
 from ..model.structure import Site
+
+
+class _Stated(dist.Delta):
+    """A `Delta` without Pyro's closed-form KL divergence, which would drop its `log_density`."""
+
+
+@register_kl(_Stated, Distribution)
+def _no_closed_form(p: _Stated, q: Distribution) -> Tensor:
+    raise NotImplementedError  # TraceMeanField_ELBO then uses the two log-densities
 
 
 def declare(
@@ -22,5 +32,5 @@ def declare(
         for plate in site.plates:
             stack.enter_context(plates[plate])
         return pyro.sample(
-            name, dist.Delta(value, log_density, site.event_dim, validate_args=False)
+            name, _Stated(value, log_density, site.event_dim, validate_args=False)
         )

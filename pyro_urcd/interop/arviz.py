@@ -146,4 +146,6 @@ def _from_fit(
         for chain, steps in enumerate(internals.divergences(result)):
             diverging[chain, steps] = True
         export.groups["sample_stats"] = {"diverging": diverging.flatten()}
+    elif isinstance(result, Posterior) and result.diverged is not None:
+        export.groups["sample_stats"] = {"diverging": result.diverged}
     return export.converted(source.num_chains)

@@ -1,7 +1,6 @@
 """Guides as plain descriptions, and back. A model is code, so the user passes it in again."""
 
 import dataclasses
-import uuid
 from typing import Any
 
 import pyro
@@ -98,8 +97,7 @@ def restore_autoguide(saved: Record, modules: dict[str, Any]) -> AutoMixture:
         create_plates=passed(modules, "create_plates") if saved["has_own_plates"] else None,
     )
     guide.recorded = Recorded(structure, encoded)
-    # A name of its own, or another guide's entries in the parameter store would replace its own.
-    internals.rename(guide, f"AutoMixture_{uuid.uuid4().hex[:8]}")
+    guide.take_own_name()
     with unchecked(model):
         call(guide)
         restore(guide, saved["state"])
@@ -107,5 +105,5 @@ def restore_autoguide(saved: Record, modules: dict[str, Any]) -> AutoMixture:
         internals.forget_training_arguments(guide)
     guide.num_steps = saved["num_steps"]
     if guide.mixture is not None:
-        guide.mixture.relative = saved["relative"]
+        guide.mixture.state[0] = float(saved["relative"])
     return guide

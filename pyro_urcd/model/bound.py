@@ -99,6 +99,13 @@ class BoundModel:
             trace = first_success(lambda: Tracer(latents, subsampled).run(function, call))
         return cls(function, call, structure, trace.values, trace.laws)
 
+    def at(self, call: Call, data: Values) -> "BoundModel":
+        """The model at other arguments and data, with latents of the same shapes."""
+        latents = {name: self.example[name] for name in self.structure.names("latent")}
+        with self.running():
+            run = self.run(latents | data, call)
+        return replace(self, call=call, example=run.values, laws=run.laws)
+
     def running(self) -> AbstractContextManager[None]:
         return unchecked(self.function)
 

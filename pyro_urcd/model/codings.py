@@ -44,19 +44,19 @@ def wrap(angle: Tensor) -> Tensor:
     return (angle + math.pi) % math.tau - math.pi
 
 
-def coding_for(name: str, fn: TorchDistribution, soft_box: bool) -> Coding:
-    """The coding of a site. With `soft_box`, a uniform prior is coded almost linearly."""
+def coding_for(name: str, fn: TorchDistribution, soft_box: bool, bumps: bool = True) -> Coding:
+    """The coding of a site. See `LatentSpace` for the options."""
     support, base = support_of(fn), base_of(fn)
     if is_circular(fn):
         return _Circle()
     if support is constraints.one_hot:
-        return _OneHot(base.event_shape[-1])
+        return _OneHot(base.event_shape[-1], bumps)
     if support is constraints.boolean:
-        return _integers(0, 1)
+        return _integers(0, 1, bumps)
     if soft_box and isinstance(base, torch.distributions.Uniform):
         return _Bijection(_ToBox(base.low, base.high), support)
     if support is not None and support.is_discrete and hasattr(support, "lower_bound"):
-        return _integers(support.lower_bound, getattr(support, "upper_bound", math.inf))
+        return _integers(support.lower_bound, getattr(support, "upper_bound", math.inf), bumps)
     try:
         return _Bijection(biject_to(fn.support), support)
     except (AttributeError, NotImplementedError):
@@ -77,13 +77,16 @@ class _Bijection:
         value = self.transform(free)
         terms = self.transform.log_abs_det_jacobian(free, value)
         limits = torch.finfo(value.dtype)
-        for name, side in (("lower_bound", 1), ("upper_bound", -1)):
-            if hasattr(self.support, name):  # a value that rounds to the bound stays just inside
-                bound = getattr(self.support, name)
-                inside = bound + side * (abs(bound) * limits.eps + limits.tiny**0.5)
-                value = value.clamp(min=inside) if side > 0 else value.clamp(max=inside)
-        if hasattr(self.support, "lower_bound") != hasattr(self.support, "upper_bound"):
-            value = value.clamp(limits.min, limits.max)
+        low, high = (getattr(self.support, end, None) for end in ("lower_bound", "upper_bound"))
+        if low is None and high is None:
+            return value, terms
+        # A value that rounds to a bound stays just inside, and none overflows.
+        margin = limits.tiny**0.5
+        low = limits.min if low is None else low + (abs(low) * limits.eps + margin)
+        high = limits.max if high is None else high - (abs(high) * limits.eps + margin)
+        if isinstance(low, Tensor) != isinstance(high, Tensor):
+            return value.clamp(min=low).clamp(max=high), terms
+        value = value.clamp(low, high)
         return value, terms
 
 
@@ -128,8 +131,8 @@ class _Circle:
         return wrap(free), edges + logsigmoid((math.pi - free) / self.softness)
 
 
-def _integers(low: Any, high: Any) -> Coding:
-    is_plain = not isinstance(low, Tensor) and not isinstance(high, Tensor)
+def _integers(low: Any, high: Any, bumps: bool) -> Coding:
+    is_plain = bumps and not isinstance(low, Tensor) and not isinstance(high, Tensor)
     return _Bumps(low, high) if is_plain and high - low < _Bumps.most else _Cells(low, high)
 
 
@@ -173,8 +176,8 @@ class _Cells:
 
 
 class _OneHot:
-    def __init__(self, size: int) -> None:
-        self.size, self.index = size, _integers(0, size - 1)
+    def __init__(self, size: int, bumps: bool) -> None:
+        self.size, self.index = size, _integers(0, size - 1, bumps)
 
     def encode(self, value: Tensor) -> Tensor:
         return self.index.encode(value.argmax(-1))

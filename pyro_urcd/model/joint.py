@@ -1,5 +1,6 @@
 """`LogJoint`: a model's density for one data set, at many points at once."""
 
+import contextlib
 import copy
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -11,11 +12,12 @@ from pyro.distributions import TorchDistribution
 from torch import Tensor
 
 from .. import internals
+from ..execution.precision import DoublePrecision
 from ..execution.runner import Runner, first_success
 from ..execution.vmap import Run, Values
 from .bound import BoundModel
 from .call import Call
-from .enumeration import summed_log_density
+from .enumeration import draw_given_data, summed_log_density
 from .handler import Handler
 from .latents import LatentSpace
 
@@ -39,7 +41,7 @@ class LogJoint:
 
     def __init__(self, model: BoundModel, space: LatentSpace, summed: Collection[str] = ()) -> None:
         self.model, self.space, self.summed = model, space, summed
-        self.call, self.subsampled = model.call, False
+        self.call, self.subsampled, self.is_double = model.call, False, False
         self.given: Values = {}
         self.runners: dict[object, Runner] = {}
 
@@ -50,10 +52,22 @@ class LogJoint:
         other.given = {name: value for name, value in given.items() if name not in self.space.sites}
         return other
 
+    def in_float64(self) -> "LogJoint":
+        """The same density, with every step of the model taken in double precision."""
+        other = copy.copy(self)
+        other.space, other.is_double = self.space.in_float64(), True
+        return other
+
+    def _precision(self) -> Any:
+        return DoublePrecision() if self.is_double else contextlib.nullcontext()
+
     @property
     def runner(self) -> Runner:
-        """The first runner that was needed, which shows how costly the model is."""
-        return next(iter(self.runners.values()))
+        """The runner of the density, once that has been evaluated."""
+        return self.runners[self._key("density")]
+
+    def _key(self, job: object) -> object:
+        return job, self.is_double, self.subsampled, *(own.shape for own in self.given.values())
 
     def __call__(self, vectors: Tensor, plate: str | None = None) -> Tensor:
         """The log-density `(K,)`; or each row's `(K, rows)`, at `(K, rows, D)` in a plate."""
@@ -76,9 +90,9 @@ class LogJoint:
         inputs, log_jacobians = (
             space.decode(vectors) if space.is_static else (space.split(vectors), {})
         )
-        total = self._map("density", run, inputs)[_TOTAL]
+        total = self._map("density", run, inputs or {_TOTAL: vectors})[_TOTAL]
         total = sum((j.reshape(*total.shape, -1).sum(-1) for j in log_jacobians.values()), total)
-        return total.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+        return total.where(total < torch.inf, -torch.inf)
 
     def _by_row(self, handler: Handler, plate: str) -> Tensor:
         """For each row of a plate, the terms within it, without the plate's scaling."""
@@ -109,38 +123,48 @@ class LogJoint:
 
     def decode(self, vectors: Tensor) -> tuple[Values, Tensor]:
         """Stacked latents in their supports, and the log-Jacobian `(K,)`."""
+        values, log_jacobians = self.decode_sites(vectors)
+        parts = (part.reshape(len(vectors), -1).sum(1) for part in log_jacobians.values())
+        return values, sum(parts, vectors.new_zeros(len(vectors)))
+
+    def decode_sites(self, vectors: Tensor) -> tuple[Values, Values]:
+        """Stacked latents, each with its log-Jacobian in the site's batch shape."""
         if self.space.is_static:
-            values, log_jacobians = self.space.decode(vectors)
-        else:
+            return self.space.decode(vectors)
 
-            def convert(name: str, fn: TorchDistribution, free: Tensor, result: Values) -> Tensor:
-                result[name], result[_TOTAL, name] = self.space.decode_site(name, free, fn)
-                return result[name]
+        def convert(name: str, fn: TorchDistribution, free: Values, result: Values) -> Tensor:
+            result[name], result[_TOTAL, name] = self.space.decode_site(name, free[name], fn)
+            return result[name]
 
-            values = self._through_model("decode", self.space.split(vectors), convert)
-            log_jacobians = {name: values.pop((_TOTAL, name)) for name in self.space.sites}
-        parts = [part.reshape(len(vectors), -1).sum(1) for part in log_jacobians.values()]
-        return values, torch.stack(parts).sum(0)
+        values = self.through_model("decode", self.space.split(vectors), convert)
+        return values, {name: values.pop((_TOTAL, name)) for name in self.space.sites}
 
     def encode(self, values: Values) -> Tensor:
         """Stacked latents as vectors."""
+        if self.is_double:
+            values = {n: own.double() if own.is_floating_point() else own for n, own in values.items()}
         if self.space.is_static:
-            return self.space.encode(values)
+            vectors = self.space.encode(values)
+            return vectors.double() if self.is_double else vectors
 
-        def convert(name: str, fn: TorchDistribution, value: Tensor, result: Values) -> Tensor:
-            result[name] = self.space.encode_site(name, value, fn)
-            return value
+        def convert(name: str, fn: TorchDistribution, own: Values, result: Values) -> Tensor:
+            result[name] = self.space.encode_site(name, own[name], fn)
+            return own[name]
 
         latents = {name: values[name] for name in self.space.sites}
-        return self.space.join(self._through_model("encode", latents, convert))
+        return self.space.join(self.through_model("encode", latents, convert))
 
-    def _through_model(self, job: str, values: Values, convert: Callable[..., Tensor]) -> Values:
-        """Convert each latent with the support that it has, given the earlier ones."""
+    def through_model(self, job: str, values: Values, convert: Callable[..., Tensor]) -> Values:
+        """Convert each latent with the distribution that it has, given the earlier ones.
+
+        `convert` gets a site's name, its distribution, one row of `values`, and a dict for its
+        results. It returns the value with which the model goes on.
+        """
 
         def run(inputs: Values) -> Values:
             result: Values = {}
             options = self._options(last=list(self.space.sites)[-1])
-            options["convert"] = lambda n, fn, v: convert(n, fn, v, result) if n in inputs else v
+            options["convert"] = lambda n, fn, v: convert(n, fn, inputs, result) if n in inputs else v
             self.model.run(inputs | self.given, **options)
             return result
 
@@ -156,11 +180,20 @@ class LogJoint:
 
         return self._map(("derive", *latents, *names), run, latents) if names else {}
 
+    def draw_summed(self, latents: Values, size: int) -> Values:
+        """The discrete latents that are summed out, drawn given the data and stacked latents."""
+
+        def run(inputs: Values) -> Values:
+            given = inputs | self.given
+            return draw_given_data(self.model, given, self.summed, call=self.call)
+
+        return self._map("summed", run, latents or {_TOTAL: torch.zeros(size)}) if self.summed else {}
+
     def draw_prior(self, fallback: Tensor) -> Tensor:
         """A draw of the prior for each row of `fallback`, which serves latents with flat priors."""
-        flat = {
-            n: v for n, v in self.decode(fallback)[0].items() if self.space.sites[n].is_improper
-        }
+        improper = [name for name, site in self.space.sites.items() if site.is_improper]
+        values = self.decode(fallback)[0] if improper else {}
+        flat = {name: values[name] for name in improper}
         return self.encode(self.derive({_TOTAL: fallback, **flat}, list(self.space.sites)))
 
     def pointwise(self, latents: Values, terms: Mapping[str, Sequence[str]]) -> Values:
@@ -193,9 +226,9 @@ class LogJoint:
         )
 
     def _map(self, job: object, run: Run, inputs: Values) -> Values:
-        key = job, self.subsampled, *(value.shape for value in self.given.values())
+        key = self._key(job)
         needs_gradient = any(value.requires_grad for value in inputs.values())
-        with self.model.running(), torch.set_grad_enabled(needs_gradient):
+        with self.model.running(), torch.set_grad_enabled(needs_gradient), self._precision():
             if key not in self.runners:
                 self.runners[key] = self._runner(run, inputs)
             return self.runners[key](run, inputs)

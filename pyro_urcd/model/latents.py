@@ -1,16 +1,22 @@
 """`LatentSpace`: latent sites as one unconstrained vector."""
 
-from collections.abc import Iterable
-from typing import Any
+import copy
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
 
 import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor
 
+from .. import internals
+from ..distributions.kernels import LOG_SQRT_2PI
 from ..execution.vmap import Values
 from ..seeding import seeded
 from .bound import BoundModel
+from .call import are_equal
 from .codings import coding_for
+from .structure import Site
 
 
 class LatentSpace:
@@ -19,20 +25,25 @@ class LatentSpace:
     Args:
         names: The sites, in order.
         soft_box: Whether uniform priors are coded almost linearly, rather than by the logistic.
+        bumps: Whether a few integers are coded as far-apart Gaussians, which suit a mixture,
+            rather than as adjacent cells, which suit a chain.
         row_dims: How many leading dimensions of each site count rows, and stay outside the vector.
 
     Attributes:
         shapes: The shape of each encoded site.
+        unused: For masked latents, the entries that have no prior and reach nothing, as those of
+            `obs_mask` where data exist. They get a standard normal density in place of a Jacobian.
         is_static: Whether the supports are the same in every run. If not, `LogJoint` has to do
             the coding, as it runs the model.
     """
 
     def __init__(
-        self, model: BoundModel, names: Iterable[str], soft_box: bool = False, row_dims: int = 0
+        self, model: BoundModel, names: Iterable[str], soft_box: bool = False, bumps: bool = True, row_dims: int = 0
     ) -> None:
         self.sites = {name: model.structure.sites[name] for name in names}
-        self.soft_box = soft_box
-        self.codings = {name: coding_for(name, model.laws[name], soft_box) for name in self.sites}
+        self.soft_box, self.bumps = soft_box, bumps
+        self.codings = {n: coding_for(n, model.laws[n], soft_box, bumps) for n in self.sites}
+        self.unused = {} if row_dims else _unused_entries(model, self.sites)
         self.dtypes = {name: model.example[name].dtype for name in self.sites}
         with seeded(0):
             self.example = {n: c.encode(model.example[n]) for n, c in self.codings.items()}
@@ -69,16 +80,54 @@ class LatentSpace:
 
     def encode_site(self, name: str, value: Tensor, fn: TorchDistribution) -> Tensor:
         """One site's value, for the distribution `fn` that it has in this run."""
-        return self._coding(name, fn).encode(value)
+        return self.coding(name, fn).encode(value)
 
     def decode_site(self, name: str, free: Tensor, fn: Any = None) -> tuple[Tensor, Tensor]:
         dtype = self.dtypes[name]
-        value, terms = self._coding(name, fn).decode(
+        value, terms = self.coding(name, fn).decode(
             free.to(dtype) if dtype.is_floating_point else free
         )
         rank = value.dim() - self.sites[name].event_dim
-        return value.to(dtype), terms.flatten(rank).sum(-1) if terms.dim() > rank else terms
+        log_jacobian = _per_entry(terms, rank)
+        if name in self.unused:
+            normal = _per_entry(-0.5 * free**2 - LOG_SQRT_2PI, rank)
+            log_jacobian = torch.where(self.unused[name], normal, log_jacobian)
+        return value.to(dtype), log_jacobian
 
-    def _coding(self, name: str, fn: TorchDistribution) -> Any:
+    def coding(self, name: str, fn: TorchDistribution) -> Any:
         is_same = fn is None or not self.sites[name].bounds_from
-        return self.codings[name] if is_same else coding_for(name, fn, self.soft_box)
+        return self.codings[name] if is_same else coding_for(name, fn, self.soft_box, self.bumps)
+
+    def in_float64(self) -> Self:
+        other = copy.copy(self)
+        other.dtypes = {
+            name: torch.float64 if dtype.is_floating_point else dtype
+            for name, dtype in self.dtypes.items()
+        }
+        return other
+
+
+def _per_entry(terms: Tensor, rank: int) -> Tensor:
+    return terms.flatten(rank).sum(-1) if terms.dim() > rank else terms
+
+
+def _unused_entries(model: BoundModel, sites: Mapping[str, Site]) -> Values:
+    """Redraw each site's masked entries, and see whether any term of the density notices."""
+    masked = [name for name, site in sites.items() if site.is_masked and not site.is_improper]
+    if not masked:
+        return {}
+    latents = {name: model.example[name] for name in model.structure.names("latent")}
+    found = {}
+    with model.running(), seeded(0):
+        first = model.run(latents, scored=None)
+        for name in masked:
+            masks = first.terms[name].mask, internals.own_mask(first.laws[name])
+            if not (tensors := [mask for mask in masks if isinstance(mask, Tensor)]):
+                continue
+            hidden = ~functools.reduce(torch.logical_and, tensors).expand(sites[name].batch_shape)
+            rows = hidden[(..., *[None] * sites[name].event_dim)]
+            moved = torch.where(rows, first.laws[name].sample(), latents[name])
+            terms = model.run(latents | {name: moved}, scored=None).terms
+            if all(are_equal(terms[k].weighted(), own.weighted()) for k, own in first.terms.items()):
+                found[name] = hidden
+    return found

@@ -1,1 +1,1 @@
-"""Optimisers, EM and importance sampling, on tensors and log-densities alone."""
+"""Optimisers, EM, importance sampling and Markov chains, on tensors and log-densities alone."""

@@ -1,175 +1,173 @@
-"""The modes of a density, each with its scale and mass."""
+"""The modes of a density, each with a Gaussian and its mass."""
 
 import math
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-LogDensity = Callable[[Tensor], Tensor]  # (K, D) to (K,)
+from .gaussians import Gaussian, Mixture, match_scores, standard_normal
+from .optimizers import SEARCH_SHARE, Fit, default_rank, fit_gaussian, lbfgs
+from .target import Budget, Target
+
+MAX_MODES = 32
+_FIT_STEPS = 40
+_MAX_IDLE_FITS = 4  # in a row that found nothing new, after which lower peaks are passed over
 
 
-class Gaussians(NamedTuple):
-    """Log-masses `(K,)`, means `(K, D)`, and Cholesky factors `(K, D, D)` or scales `(K, D)`."""
+class Modes(NamedTuple):
+    """The modes, heaviest first, and whether the search can vouch that it found all."""
 
-    log_mass: Tensor
-    loc: Tensor
-    frame: Tensor
-
-    def take(self, index: Tensor) -> "Gaussians":
-        return Gaussians(*(part[index] for part in self))
+    mixture: Mixture
+    is_complete: bool
 
 
-def scale_by(frame: Tensor, vectors: Tensor) -> Tensor:
-    """`frame @ vectors` for each Gaussian, on vectors `(..., K, D)`."""
-    return torch.einsum("kij,...kj->...ki", frame, vectors) if frame.dim() == 3 else frame * vectors
+@dataclass
+class _Peak:
+    """A local maximum, how many starts reached it, and the mode that it belongs to."""
+
+    point: Tensor
+    value: float
+    hits: int
+    fit: Fit | None = None
 
 
-def _value_and_gradient(log_density: LogDensity, points: Tensor) -> tuple[Tensor, Tensor]:
-    with torch.enable_grad():
-        flat = points.flatten(0, -2).detach().requires_grad_()
-        value = log_density(flat)
-        gradient = torch.autograd.grad(value.sum(), flat)[0] if value.requires_grad else 0 * flat
-    usable = value.isfinite() & gradient.isfinite().all(-1)
-    value = value.detach().masked_fill(~usable, -math.inf)
-    gradient = gradient.where(usable[:, None], 0)
-    return value.reshape(points.shape[:-1]), gradient.reshape(points.shape)
+def find_modes(
+    target: Target, budget: Budget, most: int = MAX_MODES, max_rounds: int = 3
+) -> Modes | None:
+    """Up to `most` modes, or None if the density is zero wherever the search went.
 
-
-def lbfgs(log_density: LogDensity, points: Tensor, steps: int) -> tuple[Tensor, Tensor]:
-    """L-BFGS from every point at once; each backtracks on its own. Returns points and values."""
-    value, gradient = _value_and_gradient(log_density, points)
-    length = torch.ones_like(points[:, :1])
-    unit = 1 / gradient.norm(dim=1, keepdim=True).clamp(min=1)
-    memory: list[tuple[Tensor, Tensor, Tensor]] = []
-    for _ in range(steps):
-        direction, weights = gradient, []
-        for move, change, inverse in reversed(memory):
-            weights.append(inverse * (move * direction).sum(1, keepdim=True))
-            direction = direction - weights[-1] * change
-        direction = direction * unit
-        for (move, change, inverse), weight in zip(memory, reversed(weights), strict=True):
-            direction = direction + move * (
-                weight - inverse * (change * direction).sum(1, keepdim=True)
-            )
-        move = (length * direction).nan_to_num(0, 0, 0)
-        if not ((move * gradient).sum(1).abs() > 1e-4).any():
+    The first mode gives the coordinates in which many more starts then climb quickly. The search
+    is complete when little mass lies in modes that only one start reached (Good, 1953).
+    """
+    budget.show("Finding modes")
+    if (first := _first_peak(target, budget)) is None:
+        return None
+    peaks, count = [first], min(max(2 * target.width, 16), 256)
+    for _ in range(max_rounds):
+        frame = _heaviest(peaks)[0].gaussian
+        # Half of the starts lie 3 to 300 deviations away, in mirrored pairs.
+        radii = 3 * 100 ** torch.rand(count // 4, 1).to(frame.loc)
+        offsets = frame.stretch(radii * standard_normal(count // 4, frame.loc))
+        points = torch.cat([target.starts(count // 2), frame.loc + offsets, frame.loc - offsets])
+        for steps in (15, 50):
+            if len(points):
+                points, values = _climb(target, frame, points, steps, budget)
+                points, values = _unexplained(target, peaks, points, values)
+        _add_peaks(target, peaks, points, values, frame, most, budget)
+        fits = _heaviest(peaks)
+        mixture = Mixture.of([fit.gaussian for fit in fits[:most]], [f.elbo for f in fits[:most]])
+        hits = torch.tensor([sum(peak.hits for peak in peaks if peak.fit is fit) for fit in fits])
+        masses = torch.tensor([fit.elbo for fit in fits], dtype=torch.float64).softmax(0)
+        is_crowded = len(fits) >= most and masses[most - 1] > 1e-3
+        is_complete = not is_crowded and (len(peaks) < 3 or masses[hits < 2].sum() < 0.02)
+        if is_complete or is_crowded or budget.is_spent(SEARCH_SHARE):
             break
-        new_value, new_gradient = _value_and_gradient(log_density, points + move)
-        better = (new_value > value).unsqueeze(1)
-        change = gradient - new_gradient
-        curvature = (move * change).sum(1, keepdim=True)
-        learned = better & (curvature > 1e-10)
-        memory = [
-            *memory[-11:],
-            (move * learned, change.where(learned, 0), torch.where(learned, 1 / curvature, 0)),
-        ]
-        unit = torch.where(
-            learned, curvature / change.square().sum(1, keepdim=True), unit * (1 + better)
-        )
-        points = torch.where(better, points + move, points)
-        gradient = torch.where(better, new_gradient, gradient)
-        value = torch.where(better[:, 0], new_value, value)
-        length = torch.where(better, (4 * length).clamp(max=1), length / 4)
-    return points, value
+    return Modes(mixture, bool(is_complete))
 
 
-def _separate(log_density: LogDensity, points: Tensor, values: Tensor, count: int) -> Tensor:
-    """Up to `count` of the points, highest first, with a dip in the density between any two."""
-    order = values.argsort(descending=True)[: int(values.isfinite().sum())]
-    chosen: list[Tensor] = []
-    while len(order) and len(chosen) < count:
-        chosen.append(order[0])
-        halfway = log_density((points[order] + points[order[0]]) / 2)
-        order = order[1:][(halfway < values[order] - 0.05)[1:]]
-    return points[torch.stack(chosen)] if chosen else points[:0]
-
-
-def fit_gaussians(
-    log_density: LogDensity, loc: Tensor, frame: Tensor, steps: int, num_draws: int
-) -> Gaussians:
-    """Natural-gradient variational inference: one Gaussian from each start, on its own ELBO.
-
-    Unlike a Laplace approximation, this finds where the mass is, in a funnel for instance. The
-    draws are antithetic, and the gradient is the "sticking the landing" one (Roeder et al., 2017).
-    """
-    size, recent = loc.shape[1], []
-    for step in range(steps):
-        noise = torch.randn(num_draws // 2, *loc.shape, dtype=loc.dtype, device=loc.device)
-        noise = torch.cat([noise, -noise])
-        value, gradient = _value_and_gradient(log_density, loc + scale_by(frame, noise))
-        scales = frame.diagonal(dim1=1, dim2=2) if frame.dim() == 3 else frame
-        recent.append(value + 0.5 * noise.square().sum(-1) + scales.log().sum(1))
-        # What the density's pull leaves of the Gaussian's own; a failed draw pulls inwards.
-        pull = scale_by(frame.mT if frame.dim() == 3 else frame, gradient) + noise
-        pull = torch.where(value.isfinite().unsqueeze(-1), pull, -noise).double()
-        rate = 0.4 * min(1, 2 * (1 - step / steps))
-        move = rate * pull.mean(0)
-        loc = loc + scale_by(frame, (move / move.abs().amax(1, keepdim=True).clamp(min=1)).to(loc))
-        growth = (rate * (pull * noise).mean(0) / 2).clamp(-0.3, 0.3).exp().to(loc)
-        if frame.dim() == 3:
-            moment = torch.einsum("ski,skj->kij", pull, noise.double()) / len(noise)
-            shear = rate * min(1, num_draws / size) * (moment + moment.mT).tril(-1) / 2
-            shear = shear / (2 * torch.linalg.matrix_norm(shear, keepdim=True) / size**0.5).clamp(
-                min=1
-            )
-            frame = frame @ (shear.to(loc) + growth.diag_embed())
-        else:
-            frame = frame * growth
-    elbo = torch.cat(recent[-steps // 5 :])
-    return Gaussians(elbo.maximum(elbo.median(0).values - 100).mean(0), loc, frame)
-
-
-def _distinct(fits: Gaussians, count: int) -> Gaussians:
-    """Up to `count` fits, heaviest first, without repeats or negligible ones."""
-    order = fits.log_mass.argsort(descending=True)
-    chosen: list[Tensor] = []
-    order = order[fits.log_mass[order] > fits.log_mass[order[0]] - 15 - fits.loc.shape[1] ** 0.5]
-    while len(order) and len(chosen) < count:
-        chosen.append(order[0])
-        frame, offsets = fits.frame[order[0]], fits.loc[order] - fits.loc[order[0]]
-        z = (
-            torch.linalg.solve_triangular(frame, offsets.T, upper=False).T
-            if frame.dim() == 2
-            else offsets / frame
-        )
-        order = order[z.abs().amax(1) > 1.5]
-    return fits.take(torch.stack(chosen))
-
-
-def is_saturated(found: Gaussians) -> bool:
-    """Whether every Gaussian sits on a mode of its own with real mass, so that more may exist."""
-    count = len(found.loc)
-    return len(_distinct(found, count).loc) == count and bool(found.log_mass.min() > -8)
-
-
-def fit_modes(
-    log_density: LogDensity, starts: Tensor, count: int, full: bool, effort: float, num_draws: int
-) -> Gaussians | None:
-    """`count` Gaussians spread over the modes found from `starts`; None if all are impossible.
-
-    The first start is also tried as it is, since a density may have no mode at all.
-    """
-    peaks = _separate(log_density, *lbfgs(log_density, starts, int(150 * effort)), 2 * count)
-    if not len(peaks):
+def _first_peak(target: Target, budget: Budget) -> _Peak | None:
+    starts = target.starts(min(max(target.width, 4), 16))
+    points, values = lbfgs(target.with_scores, starts, 25, budget)
+    if not values.max() > -math.inf:
         return None
-    loc = torch.cat([peaks, starts[:1]])
-    # Narrow starts stay in their own mode, and widen within a few steps.
-    scales = torch.cat([1e-4 * peaks.abs().clamp(min=1), torch.full_like(starts[:1], 0.1)])
-    fits = fit_gaussians(
-        log_density, loc, scales.diag_embed() if full else scales, int(200 * effort), num_draws
-    )
-    fits = fits.take(fits.log_mass.isfinite() & fits.frame.flatten(1).isfinite().all(1))
-    if not len(fits.loc):
+    point = points[values.argmax()]
+    narrow = Gaussian.diagonal(point, 1e-4 * point.abs().clamp(min=1))
+    fit = fit_gaussian(target, narrow, _FIT_STEPS, budget)
+    if not _is_near(fit.gaussian, point[None]) or not math.isfinite(fit.elbo):
+        # The peak may be a spike without mass, as in a funnel, so a plain start is tried too.
+        plain = Gaussian.diagonal(starts[0], torch.full_like(point, 0.1))
+        fit = max(fit, fit_gaussian(target, plain, _FIT_STEPS, budget), key=lambda fit: fit.elbo)
+    if not math.isfinite(fit.elbo):
         return None
-    modes = _distinct(fits, count)
-    copies = torch.ones_like(modes.log_mass)
-    for _ in range(count - len(copies)):
-        copies[(modes.log_mass / 2 - copies.log()).argmax()] += 1
-    index = torch.repeat_interleave(copies.long())
-    log_mass, loc, frame = modes.take(index)
-    nudge = torch.randn_like(loc) * (copies[index, None] > 1) * 0.3 / loc.shape[1] ** 0.5
-    return Gaussians(
-        (log_mass - copies[index].log()).log_softmax(0), loc + scale_by(frame, nudge), frame
-    )
+    fit = _reparameterized(target, fit, budget)
+    points, values = _climb(target, fit.gaussian, fit.gaussian.loc[None], 10, budget)
+    return _Peak(points[0], float(values[0]), 1, fit)
+
+
+def _reparameterized(target: Target, fit: Fit, budget: Budget) -> Fit:
+    """Let the target choose its coordinates and the Gaussian follow, while the ELBO gains."""
+    size = len(fit.gaussian.loc)
+    for _ in range(6):
+        if (points := target.reparameterize(fit.points, fit.scores)) is None:
+            break
+        points = points[points.isfinite().all(1)]
+        start = match_scores(points, target.with_scores(points)[1], default_rank(size))
+        before, fit = fit.elbo, fit_gaussian(target, start, _FIT_STEPS, budget)
+        if fit.elbo - before < 0.5 + 0.002 * size or budget.is_spent(SEARCH_SHARE):
+            break
+    return fit
+
+
+def _climb(
+    target: Target, frame: Gaussian, points: Tensor, steps: int, budget: Budget
+) -> tuple[Tensor, Tensor]:
+    """L-BFGS in whitened coordinates."""
+
+    def with_scores(whitened: Tensor) -> tuple[Tensor, Tensor]:
+        values, scores = target.with_scores(frame.loc + frame.stretch(whitened))
+        return values, frame.pull_back(scores)
+
+    whitened, values = lbfgs(with_scores, frame.whiten(points), steps, budget)
+    possible = values > -math.inf
+    return frame.loc + frame.stretch(whitened[possible]), values[possible]
+
+
+def _unexplained(
+    target: Target, peaks: list[_Peak], points: Tensor, values: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The points that a dip in the density parts from every peak. Others count as its hits."""
+    for peak in peaks:
+        if not len(points):
+            break
+        between = torch.cat([points.lerp(peak.point, share) for share in (0.15, 0.5, 0.85)])
+        lowest = target(between).reshape(3, -1).amin(0)
+        is_apart = lowest < values.clamp(max=peak.value) - 0.05
+        # A start that is still far below may have been on its way elsewhere.
+        peak.hits += int((~is_apart & (values > peak.value - 5 - len(peak.point) / 10)).sum())
+        points, values = points[is_apart], values[is_apart]
+    return points, values
+
+
+def _add_peaks(
+    target: Target,
+    peaks: list[_Peak],
+    points: Tensor,
+    values: Tensor,
+    frame: Gaussian,
+    most: int,
+    budget: Budget,
+) -> None:
+    """Fit a Gaussian at each distinct point, highest first."""
+    idle, size = 0, points.shape[1]
+    while len(points) and idle < _MAX_IDLE_FITS and not budget.is_spent(SEARCH_SHARE):
+        fits, top = _heaviest(peaks), values.argmax()
+        # A mode that is twenty times as wide in every direction still has its mass above this.
+        if len(fits) >= most or values[top] < max(p.value for p in peaks) - 20 - 3 * size:
+            break
+        peak = _Peak(points[top], float(values[top]), 1)
+        others = torch.arange(len(points), device=points.device) != top
+        points, values = _unexplained(target, [peak], points[others], values[others])
+        narrow = frame._replace(loc=peak.point, scale=1e-3 * frame.scale)
+        found = fit_gaussian(target, narrow, _FIT_STEPS // 2, budget)
+        peak.fit = next((fit for fit in fits if _is_same(fit.gaussian, found.gaussian)), found)
+        peaks.append(peak)
+        is_new = peak.fit is found and found.elbo > fits[0].elbo - 7
+        idle = 0 if is_new else idle + 1
+        budget.show(f"Finding modes ({len(fits) + is_new})", len(fits) / most)
+
+
+def _is_near(gaussian: Gaussian, points: Tensor) -> bool:
+    return bool(gaussian.whiten(points).abs().max() < 2)
+
+
+def _is_same(first: Gaussian, second: Gaussian) -> bool:
+    return _is_near(first, second.loc[None]) and _is_near(second, first.loc[None])
+
+
+def _heaviest(peaks: list[_Peak]) -> list[Fit]:
+    """The distinct fits, heaviest first, without the negligible ones."""
+    distinct = {id(peak.fit): peak.fit for peak in peaks if peak.fit}
+    fits = sorted(distinct.values(), key=lambda fit: -fit.elbo)
+    return [fit for fit in fits if fit.elbo > fits[0].elbo - 12 - len(fit.gaussian.loc) ** 0.5]

@@ -190,6 +190,7 @@ def latent_source(model: Model, call: Call, guide: Model | None, samples: Any) -
         source.num_chains = samples.num_chains
     elif samples is not None:
         source = StoredDraws(getattr(samples, "samples", samples))
+        source.num_chains = samples.num_chains if hasattr(samples, "samples") else 1
     if arguments := training_arguments(samples if guide is None else guide):
         source.trained_on = Call.bind(model, *arguments)
     elif isinstance(fitted := getattr(samples, "model", None), BoundModel):

@@ -1,6 +1,6 @@
 """A trained amortized guide: posteriors for new data, and an ordinary Pyro guide."""
 
-import warnings
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,13 +16,15 @@ from ...data.arrays import require_count
 from ...execution.vmap import Values
 from ...model import LogJoint, ModelStructure
 from ...model.handler import RETURN
-from ...sampling.importance import MAX_PARETO_K, importance_sample
-from ...sampling.particles import pareto_smooth, resample
+from ...sampling.target import Budget
 from ...seeding import seeded
 from ...training.loop import History
 from ...transport.clusters import nearest
 from ..deltas import declare
+from ..densities import density_of
+from ..exact import warn_of
 from ..results import Posterior
+from .correction import NetworkProposal, corrected
 from .datasets import DataLayout
 from .encoders import Data
 from .estimator import Estimator
@@ -88,7 +90,7 @@ class AmortizedGuide(nn.Module):
         model_kwargs: Mapping[str, Any] | None = None,
         num_samples: int = 10_000,
         correct: bool = True,
-        max_time: float = 8.0,
+        max_time: float = 30.0,
         seed: int | None = None,
     ) -> Posterior:
         """The posterior for one data set.
@@ -99,7 +101,7 @@ class AmortizedGuide(nn.Module):
             model_kwargs: The model's keyword arguments; by default those of training.
             num_samples: The number of draws, and the effective size that correction aims for.
             correct: False gives the network's own draws, even if the model has a density.
-            max_time: The seconds after which correction starts no further round.
+            max_time: The seconds after which correction returns what it has.
             seed: Makes the draws repeatable, unless `max_time` is reached.
         """
         with seeded(seed):
@@ -112,7 +114,7 @@ class AmortizedGuide(nn.Module):
         *,
         num_samples: int = 1000,
         correct: bool = True,
-        max_time: float = 8.0,
+        max_time: float = 30.0,
         seed: int | None = None,
     ) -> list[Posterior]:
         """`posterior` for many data sets, each a tuple of arguments or a dict like `data`.
@@ -142,17 +144,16 @@ class AmortizedGuide(nn.Module):
         step, results = 1 if weigh else max(2**17 // size, 1), []
         for start in range(0, len(queries), step):
             network = self.estimator(data.take(slice(start, start + step)))
-            draws = [None] if weigh else network.sample((size,)).unbind(1)
-            for index, vectors in enumerate(draws, start):
-                problems = ["the data are unlike any that the model simulated"] * unusual[index]
-                if vectors is None:
-                    results.append(
-                        self._corrected(network, queries[index], size, max_time, problems)
-                    )
-                else:
-                    results.append(self._result(queries[index], vectors, problems))
-        for problem in dict.fromkeys(problem for result in results for problem in result.problems):
-            warnings.warn(f"the posterior is unreliable: {problem}", stacklevel=4)
+            if weigh:
+                results.append(self._corrected(network, queries[start], size, max_time))
+            else:
+                results += map(self._uncorrected, queries[start:], network.sample((size,)).unbind(1))
+        problem = "the data are unlike any that the model simulated"
+        results = [
+            replace(result, problems=(problem,) * is_unusual + result.problems)
+            for result, is_unusual in zip(results, unusual, strict=True)
+        ]
+        warn_of((problem for result in results for problem in result.problems), stacklevel=5)
         return results
 
     def _refuse_large_sets(self, queries: Sequence[Query]) -> None:
@@ -166,48 +167,25 @@ class AmortizedGuide(nn.Module):
             )
 
     def _corrected(
-        self,
-        network: TorchDistribution,
-        query: Query,
-        size: int,
-        max_time: float,
-        problems: list[str],
+        self, network: TorchDistribution, query: Query, size: int, max_time: float
     ) -> Posterior:
-        joint = self.joint.at(*query)
+        joint, derived = self.joint.at(*query), self._derivable(query)
+        with Budget(max_time, progress=None) as budget:
+            result = corrected(joint, network, self.scaling, derived, size, budget)
+        return replace(result, data=query.data, structure=self.structure)
 
-        def log_density(vectors: Tensor) -> Tensor:
-            free, log_jacobian = self.scaling.inverse(vectors)
-            return joint(free) + log_jacobian
-
-        smooth = not self._has_integers and self.structure.vectorized
-        pool, proposal = importance_sample(network, log_density, max(size, 1000), max_time, smooth)
-        (weights, pareto_k), ess = pareto_smooth(pool.log_weights), pool.ess
-        usable = ess >= max(200, size / 20)
-        if proposal.misses_modes:
-            problems.append("the posterior has more modes than adaptation could follow")
-        if not usable:
-            problems.append(
-                f"importance weights have an effective size of {ess:.0f}, so the draws are "
-                "uncorrected"
-            )
-            vectors = proposal.guess.sample((size,)).reshape(size, -1)
-        else:
-            vectors = pool.points[resample(weights, size)]
-            if pareto_k > MAX_PARETO_K:
-                problems.append(
-                    f"Pareto k is {pareto_k:.2f}, so the weights may miss part of the posterior"
-                )
-        result = self._result(query, vectors, problems)
-        return replace(
-            result, corrected=usable, pareto_k=pareto_k, ess=ess, log_evidence=pool.log_evidence
-        )
-
-    def _result(self, query: Query, vectors: Tensor, problems: list[str]) -> Posterior:
+    def _uncorrected(self, query: Query, vectors: Tensor) -> Posterior:
         joint = self.joint.at(*query)
         latents = joint.decode(self.scaling.inverse(vectors)[0])[0]
         samples = latents | joint.derive(latents, self._derivable(query))
         model = replace(joint.model, call=query.call)
-        return Posterior(samples, query.data, self.structure, model, tuple(problems))
+        network = None if self._has_integers else functools.partial(self._log_prob, query)
+        return Posterior(samples, query.data, self.structure, model, network=network)
+
+    def _log_prob(self, query: Query, latents: Values) -> Tensor:
+        with torch.no_grad():
+            proposal = NetworkProposal(self.estimator(self._data([query])), self.scaling, False)
+        return density_of(self.joint.at(*query).in_float64(), proposal.log_prob, latents)
 
     def _derivable(self, query: Query) -> list[str]:
         """The deterministic sites that follow from the latents and the data."""

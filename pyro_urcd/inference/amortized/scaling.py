@@ -24,8 +24,12 @@ class LatentScaling(nn.Module):
         self.is_heavy = ((free - self.centre).abs() > 10 * self.scale).float().mean(0) > 1e-3
 
     def forward(self, free: Tensor) -> Tensor:
+        return self.standardized(free).to(torch.get_default_dtype())
+
+    def standardized(self, free: Tensor) -> Tensor:
+        """The scaled vectors, in the precision that they come in."""
         z = (free - self.centre) / self.scale
-        return torch.where(self.is_heavy, z.asinh(), z).to(torch.get_default_dtype())
+        return torch.where(self.is_heavy, z.asinh(), z)
 
     def inverse(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
         """The unscaled vectors `(..., D)`, and the log-Jacobian `(...)`."""

@@ -105,6 +105,8 @@ class Scored(dist.TorchDistribution):
         return draw_chosen(self.mixture.components, pick(self.frozen.logits.softmax(-1), shape))
 
     def log_prob(self, value: Tensor) -> Tensor:
+        if not value.requires_grad:  # a loss that detaches the draws, as wake-sleep does
+            return self.mixture.log_prob(value)
         return self.frozen.log_prob(value) - (self.gain - self.gain.detach())
 
 

@@ -1,34 +1,40 @@
 """`AutoMixture`: an autoguide that is a mixture of Gaussians."""
 
+import copy
 import functools
+import uuid
+import weakref
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pyro
+import pyro.distributions as dist
 import torch
-from pyro.infer.autoguide import AutoGuide
+from pyro.infer.autoguide import AutoContinuous, AutoGuide
 from pyro.infer.autoguide.initialization import InitMessenger, init_to_median
 from pyro.poutine.block_messenger import BlockMessenger
 from torch import Tensor, nn
 
 from ... import internals
 from ...distributions import GaussianMixture, SoftmaxMixture
+from ...execution.reachable import digest
 from ...execution.vmap import Values
 from ...model import BoundModel, LatentSpace, LogJoint, ModelStructure
-from ...model.call import Call, Model, parameter_names
+from ...model.call import Call, Model, leaves, parameter_names
 from ...model.handler import Handler, is_improper
 from ...model.tracing import origin_of
-from ...sampling.modes import Gaussians
+from ...sampling.gaussians import LOW_RANK, MAX_FULL, Mixture
 from ...seeding import seeded
 from ..deltas import declare
+from . import stores
 from .by_component import Scored, score_components, weight_gain
 from .local_latents import EncodedSite
 from .parameters import EncodedMixture, GlobalMixture
-from .start import refuse_unsupported, search
+from .rosenblatt import Rosenblatt
+from .start import refuse_unsupported, scattered, search, spread_over
 from .summaries import NUM_DRAWS, drawn_quantiles, medians, quantiles_of
 
-_MAX_FULL, _DEFAULT_RANK = 100, 10
 _SCORE_EVERY = 4  # steps between evaluations of each global component's ELBO
 
 
@@ -43,7 +49,7 @@ class Recorded(NamedTuple):
     encoder_arguments: Mapping[str, list[str]]
 
 
-class AutoMixture(AutoGuide):
+class AutoMixture(AutoContinuous):
     """A mixture of Gaussians over all continuous latents, in unconstrained space.
 
     On its first call it searches the posterior for modes, and starts its components on them.
@@ -65,6 +71,7 @@ class AutoMixture(AutoGuide):
     mixture: Any
     prototype_trace: Any
     recorded: Recorded | None = None  # a guide that is being loaded finds nothing out again
+    fitted: Mixture | None = None  # a start that needs no search
 
     def __init__(
         self,
@@ -80,17 +87,33 @@ class AutoMixture(AutoGuide):
             raise ValueError(f"num_components must be a positive integer, got {num_components!r}")
         if rank is not None and (not isinstance(rank, int) or rank < 0):
             raise ValueError(f"rank must be a non-negative integer or None, got {rank!r}")
-        super().__init__(InitMessenger(init_loc_fn)(model), create_plates=create_plates)
+        AutoGuide.__init__(self, InitMessenger(init_loc_fn)(model), create_plates=create_plates)
         self.num_components, self.rank = num_components, rank
         self._given: Any = (model, dict(encoders or {}))  # in a tuple, so not as submodules
         self.bound: BoundModel | None = None
         self._joints: dict[LatentSpace, LogJoint] = {}
         self.num_steps, self._elbos = 0, torch.zeros(())
+        self._seen: list[Any] = []  # the last training step's arguments
+
+    def take_own_name(self) -> None:
+        """Keep apart from other guides, whose entries in the parameter store would replace its own."""
+        internals.rename(self, f"AutoMixture_{uuid.uuid4().hex[:8]}")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "AutoMixture":
+        """A copy has parameters of its own, and the same model."""
+        shared = "_model", "bound", "_joints", "_seen", "prototype_trace", "encoded", "_space"
+        memo.update({id(own): own for name in shared if (own := vars(self).get(name)) is not None})
+        memo[id(self._given[0])] = self._given[0]
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        if self.master is not None and id(self.master()) in memo:
+            twin.master = weakref.ref(memo[id(self.master())])
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         """As with Pyro's autoguides, a pickle leaves the model behind."""
         cleared = dict.fromkeys(["_model", "master", "bound"])
-        return self.__dict__ | cleared | {"_given": (None, {}), "_joints": {}}
+        return self.__dict__ | cleared | {"_given": (None, {}), "_joints": {}, "_seen": []}
 
     @property
     def structure(self) -> ModelStructure:
@@ -108,7 +131,7 @@ class AutoMixture(AutoGuide):
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
         model, encoders = self._given
-        super()._setup_prototype(*args, **kwargs)
+        AutoGuide._setup_prototype(self, *args, **kwargs)
         self._names = parameter_names(model, 64)
         call, sites = self.bind(args, kwargs), dict(self.prototype_trace.iter_stochastic_nodes())
         sites = {name: site for name, site in sites.items() if not site["infer"].get("enumerate")}
@@ -125,7 +148,12 @@ class AutoMixture(AutoGuide):
             bound = BoundModel.restore(model, call, self.recorded.structure, known)
         arguments = self.recorded.encoder_arguments if self.recorded else {}
         self.encoded = {n: EncodedSite(bound, sites[n], arguments.get(n)) for n in encoders}
-        self._space = LatentSpace(bound, [name for name in sites if name not in encoders])
+        names = [name for name in sites if name not in encoders]
+        if not encoders:
+            names = stores.stored_sites(self._pyro_name, bound.structure, names)
+        self._space = LatentSpace(bound, names)
+        bounds_from = {own for name in names for own in bound.structure.sites[name].bounds_from}
+        self._has_moving_bounds = bool(bounds_from & set(names))
         refuse_unsupported(bound.structure, sites, encoders)
         self.encoders = nn.ModuleList()
         for name, site in self.encoded.items():
@@ -153,25 +181,47 @@ class AutoMixture(AutoGuide):
             self._joints = {own: LogJoint(model, own, summed) for own in spaces}
         if not space.size:
             return
-        rank = space.size if space.size <= _MAX_FULL else _DEFAULT_RANK
+        rank = space.size if space.size <= MAX_FULL else LOW_RANK
         rank = rank if self.rank is None else self.rank
-        initial, full = space.encode({n: v[None] for n, v in known.items()}), rank >= space.size
-        start = None
-        if self._joints and self.recorded is None:
-            joint = self._joints[space].at(model.call, others, subsampled=bool(others))
-            start = search(joint, initial, count, full)
-            self.bound = model.with_obstacle(joint.runner.obstacle)
-        is_settled = start is not None and not others and not model.structure.parameters
-        if start is None:
-            loc = initial + torch.randn(count, space.size).to(initial)
-            scale = torch.full_like(loc, 0.1)
-            start = Gaussians(loc.new_zeros(count), loc, scale.diag_embed() if full else scale)
-        elif not is_settled:  # the masses will change, so no component is written off yet
-            start = start._replace(log_mass=start.log_mass.clamp(min=-3))
-        del self.mixture
         layout = [(name, tuple(shape)) for name, shape in space.shapes.items()], count, rank
         tag = f"{zlib.crc32(repr(layout).encode()):08x}"
-        self.mixture = GlobalMixture(start, rank, is_settled, tag)
+        self._record = stores.record_name(self._pyro_name, tag, space.sites)
+        is_stored = f"{self._pyro_name}.mixture.start_{tag}" in pyro.get_param_store()
+        modes = self.fitted
+        if modes is None and self._joints and self.recorded is None and not (is_stored and self._record in pyro.get_param_store()):
+            joint = self._joints[space].at(model.call, others, bool(others)).in_float64()
+            modes = search(joint, known, count, self._tempering())
+            self.bound = model.with_obstacle(joint.runner.obstacle)
+        is_settled = modes is not None and not others and not model.structure.parameters
+        initial = space.join({name: own[None] for name, own in space.example.items()})[0]
+        start = spread_over(modes or scattered(initial, count), count, rank, initial)
+        if not is_settled and self.fitted is None:  # the masses will change, so none is written off
+            start = start._replace(log_mass=start.log_mass.clamp(min=-3))
+        del self.mixture
+        self.mixture = GlobalMixture(start, is_settled, tag)
+        self.mixture.state[1] = self._digest(model.call) if self.recorded is None else -1
+        self._rows_per_batch = _rows_per_batch(model) if self._joints else 1
+
+    def _tempering(self) -> float:
+        """The power of the density that the ELBO aims at, if the guide is scaled like its model."""
+        is_scaled = any(self.structure.sites[name].is_scaled for name in self._space.sites)
+        return 1 / float(torch.as_tensor(internals.outer_scale()).mean()) if is_scaled else 1.0
+
+    def _digest(self, call: Call) -> int:
+        """A number that float32 holds, and that changes with the posterior."""
+        return zlib.crc32(digest(call.values, self._tempering()).encode()) % 2**24
+
+    def _follow_arguments(self, call: Call) -> None:
+        """Training on other arguments than before means that the posterior moves."""
+        items = leaves(call.values)
+        writes = [internals.num_writes(own) for own in items if isinstance(own, Tensor) and not own.is_inference()]
+        marks = [*map(id, items), *writes, self._tempering()]
+        if self._seen and self._seen[0] == marks:
+            return
+        self._seen, state, new = [marks, items], self.mixture.state, self._digest(call)
+        if state[1] not in (-1, new):
+            self.mixture.unsettle()
+        state[1] = new
 
     def _other_latents(self, call: Call) -> Values:
         """One draw of the whole guide and its subsamples, if this mixture is not all of it."""
@@ -213,29 +263,58 @@ class AutoMixture(AutoGuide):
         if self._space.size and self.mixture is None:  # the search is asking for the others
             result |= self._initial
         elif self._space.size:
+            if self.bound is not None:
+                self.mixture.state = stores.shared(self._record, self.mixture.state)
             law = self._global_site(call)
             vectors = pyro.sample(f"_{self._pyro_name}_latent", law, infer={"is_auxiliary": True})
-            result |= _declare(self._space, vectors, plates, overlap=True)
-        for (name, site), encoder in zip(self.encoded.items(), self.encoders, strict=True):
+            result |= _declare(self._space, *self._decode(vectors, call, overlap=True), plates)
+        for name, site, encoder in self._encoders():
+            stores.register(f"{self._pyro_name}.encoders.{name}", encoder, encoder.family)
             plate = plates[site.frame.name]
             rows = site.rows(call, plate.indices)
             law = self._local_site(call, site, *encoder(rows, site.batch_shape(len(rows[0]))))
             with plate:
                 vectors = pyro.sample(f"_{name}_unconstrained", law, infer={"is_auxiliary": True})
-            result |= _declare(site.space, vectors, plates, overlap=False)
+            result |= _declare(site.space, *site.space.decode(vectors), plates)
         self.num_steps += torch.is_grad_enabled()
         return result
 
+    def _encoders(self) -> Iterator[tuple[str, EncodedSite, EncodedMixture]]:
+        encoders = internals.submodule(self, "encoders")  # Pyro's access would ignore the store
+        for index, (name, site) in enumerate(self.encoded.items()):
+            yield name, site, encoders[index]
+
+    def _decode(self, vectors: Tensor, call: Call, overlap: bool = False) -> tuple[Values, Values]:
+        """`LatentSpace.decode`, through the model if latents set the bounds of others."""
+        space = self._space
+        if not self._has_moving_bounds:
+            return space.decode(vectors, overlap)
+        if self.bound is None:
+            raise ValueError("the guide lost its model when it was pickled; use urcd.save")
+        joint = self._joints.get(space) or LogJoint(self.bound, space)
+        values, log_jacobians = joint.at(call, {}).decode_sites(vectors.reshape(-1, space.size))
+        for name, free in space.split(vectors, overlap).items():
+            batch = free.shape[: free.dim() - len(space.shapes[name])]
+            values[name] = values[name].reshape(batch + space.sites[name].shape)
+            log_jacobians[name] = log_jacobians[name].reshape(batch + space.sites[name].batch_shape)
+        return values, log_jacobians
+
     def _global_site(self, call: Call) -> Any:
+        if torch.is_grad_enabled() and self._joints and self.mixture.relative:
+            self._follow_arguments(call)
         mixture, frozen = self._global()
         if not torch.is_grad_enabled():
             return frozen
         if not self._joints:
             return _pathwise(mixture)
         is_settled, surrogate = self.mixture.relative, 0.0
-        if self.num_steps % _SCORE_EVERY == 0 and self.num_components > 1:
-            log_density = self._joint(call, self._space)
-            self._elbos, surrogate = score_components(mixture, frozen, log_density, not is_settled)
+        # A subsample's noise would swamp the modes' masses, so they are scored on all the data.
+        period = max(_SCORE_EVERY, self._rows_per_batch) if is_settled else _SCORE_EVERY
+        if self.num_steps % period == 0 and self.num_components > 1:
+            joint, power = self._joint(call, self._space, not is_settled), self._tempering()
+            self._elbos, surrogate = score_components(
+                mixture, frozen, lambda points: power * joint(points), not is_settled
+            )
         # A component without weight is seldom drawn, so none is written off before it can learn.
         max_gap = 1e4 if is_settled else self.num_steps / 100
         return Scored(
@@ -254,15 +333,30 @@ class AutoMixture(AutoGuide):
             mixture, frozen, weight_gain(mixture, elbos, self.num_steps / 100) + surrogate
         )
 
-    def _joint(self, call: Call, space: LatentSpace) -> LogJoint:
-        return self._joints[space].at(call, self._other_latents(call), subsampled=True)
+    def _joint(self, call: Call, space: LatentSpace, subsampled: bool = True) -> LogJoint:
+        return self._joints[space].at(call, self._other_latents(call), subsampled)
+
+    def get_base_dist(self) -> Any:
+        """Standard normal noise, which `get_transform` maps to `get_posterior`."""
+        zeros = torch.zeros_like(self.get_posterior().components.mean[0])
+        return dist.Normal(zeros, 1.0).to_event(1)
+
+    def get_transform(self, *args: Any, **kwargs: Any) -> Rosenblatt:
+        """The mixture as a bijection, as `NeuTraReparam` needs it."""
+        if self.encoded:
+            raise NotImplementedError("a guide with encoders depends on the model's arguments")
+        return Rosenblatt(self.get_posterior())
+
+    def _unpack_latent(self, latent: Tensor) -> Iterator[tuple[internals.Message, Tensor]]:
+        for name, free in self._space.split(latent, overlap=True).items():
+            yield self.prototype_trace.nodes[name], free
 
     @torch.no_grad()
     def median(self, *args: Any, **kwargs: Any) -> Values:
         """Each latent at the median of its unconstrained coordinates. Encoders need arguments."""
         laws = self._laws(args, kwargs)
         found = {name: own for part in laws for name, own in medians(*part).items()}
-        derived = self._reparameterized([0.5], laws, args, kwargs)
+        derived = self._drawn([0.5], laws, args, kwargs)
         return found | {name: value[0] for name, value in derived.items()}
 
     @torch.no_grad()
@@ -273,44 +367,52 @@ class AutoMixture(AutoGuide):
         """
         laws = self._laws(args, kwargs)
         found = {name: own for part in laws for name, own in quantiles_of(*part, quantiles).items()}
-        return found | self._reparameterized(quantiles, laws, args, kwargs)
+        return found | self._drawn(quantiles, laws, args, kwargs)
 
     def _laws(self, args: Any, kwargs: Any) -> list[tuple[LatentSpace, SoftmaxMixture]]:
         if self.prototype_trace is None:
             raise ValueError("the guide has not been trained or called yet")
         laws = [(self._space, self.get_posterior())] if self._space.size else []
-        for site, encoder in zip(self.encoded.values(), self.encoders, strict=True):
+        for _, site, encoder in self._encoders():
             rows = site.rows(self.bind(args, kwargs))
             laws.append((site.space, encoder(rows, site.batch_shape(len(rows[0])))[0]))
         return laws
 
-    def _reparameterized(
-        self, levels: Sequence[float], laws: Any, args: Any, kwargs: Any
-    ) -> Values:
-        """The quantiles of the sites that the model computes from this guide's auxiliary ones."""
+    def _drawn(self, levels: Sequence[float], laws: Any, args: Any, kwargs: Any) -> Values:
+        """Quantiles that need the model: of sites with moving bounds, and of reparameterised ones."""
         if self.bound is None:
             return {}
         structure, own = self.structure, {name for space, _ in laws for name in space.sites}
         random = set(structure.names("latent"))
         names = [n for n in structure.reparameterized() if structure.ancestors([n]) & random <= own]
+        moving = [n for n, site in self._space.sites.items() if own & set(site.bounds_from)]
         call = self.bind(args, kwargs) if args or kwargs else self.bound.call
         latents: Values = {}
         with seeded(0):
-            for space, law in laws if names else ():
-                latents |= space.decode(law.sample((NUM_DRAWS,)))[0]
-            draws = (
-                LogJoint(self.bound, LatentSpace(self.bound, []))
-                .at(call, {})
-                .derive(latents, names)
-            )
+            for space, law in laws if names or moving else ():
+                vectors = law.sample((NUM_DRAWS,))
+                is_global = space is self._space
+                latents |= (self._decode(vectors, call) if is_global else space.decode(vectors))[0]
+            joint = LogJoint(self.bound, LatentSpace(self.bound, [])).at(call, {})
+            draws = joint.derive(latents, names) | {name: latents[name] for name in moving}
         return {name: drawn_quantiles(value, levels, False) for name, value in draws.items()}
 
 
 def _declare(
-    space: LatentSpace, vectors: Tensor, plates: Mapping[str, Any], overlap: bool
+    space: LatentSpace, values: Values, log_jacobians: Values, plates: Mapping[str, Any]
 ) -> Values:
-    values, log_jacobians = space.decode(vectors, overlap)
     return {n: declare(n, space.sites[n], v, -log_jacobians[n], plates) for n, v in values.items()}
+
+
+def _rows_per_batch(model: BoundModel) -> int:
+    """How many of the model's own subsamples make up its data."""
+    if not any(site.is_scaled for site in model.structure.sites.values()):
+        return 1
+    latents = {name: model.example[name] for name in model.structure.names("latent")}
+    with model.running():
+        terms = model.run(latents, minibatches=None, scored=None).terms.values()
+    frames = [f for term in terms for f in term.frames if f.name not in model.structure.minibatches]
+    return max([1, *((f.full_size or f.size) // f.size for f in frames if f.size > 0)])
 
 
 def _pathwise(mixture: Any) -> GaussianMixture:

@@ -1,6 +1,7 @@
 """The learnable mixtures behind `AutoMixture`."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import pyro.distributions as dist
 import torch
@@ -9,34 +10,65 @@ from torch import Tensor, nn
 
 from ...distributions import GaussianMixture, SoftmaxMixture
 from ...nn import MovingGaussians
-from ...sampling.modes import Gaussians, scale_by
 from ...transport.clusters import k_means
+
+
+class Start(NamedTuple):
+    """Log-masses `(N,)`, means `(N, D)`, and Cholesky factors `(N, D, D)` or scales `(N, D)`.
+
+    With scales go the low-rank factors `(N, D, rank)`, in their units.
+    """
+
+    log_mass: Tensor
+    loc: Tensor
+    frame: Tensor
+    factor: Tensor
+
+
+def _scale_by(frame: Tensor, vectors: Tensor) -> Tensor:
+    return (frame @ vectors.unsqueeze(-1)).squeeze(-1) if frame.dim() == 3 else frame * vectors
 
 
 class GlobalMixture(PyroModule):
     """A mixture measured from where it started, so that one learning rate suits any scale.
 
     Args:
-        start: The first components; full covariances if their frames are matrices.
-        rank: The rank of a covariance added to diagonal frames.
-        relative: Whether means, too, move in units of their first scale. That is too slow if
-            the posterior itself moves, because the model has parameters that are being learned.
+        start: The first components.
+        relative: Whether means, too, move in units of their first scale. That is too slow if the
+            posterior itself moves, as it does with the model's parameters or with minibatches.
         tag: Ends the parameters' names, so that guides for other sites keep apart in the store.
+
+    Attributes:
+        state: `relative`, and a digest of the arguments that it holds for, or −1 before training.
     """
 
-    def __init__(self, start: Gaussians, rank: int, relative: bool, tag: str) -> None:
+    def __init__(self, start: Start, relative: bool, tag: str) -> None:
         super().__init__()
         count, self.size = start.loc.shape
-        self.full, self.relative = start.frame.dim() == 3, relative
-        extra = self.size * (self.size if self.full else rank)
-        offsets = start.loc.new_zeros(count, 1 + 2 * self.size + extra)
-        if not self.full:
-            offsets[:, 1 + 2 * self.size :].normal_(std=0.1)  # a factor of zero has no gradient
+        self.full, self.state = start.frame.dim() == 3, torch.tensor([float(relative), -1.0])
+        extra = torch.zeros_like(start.frame)
+        if not self.full:  # a factor of zero has no gradient
+            is_unset = (start.factor == 0).all(1, keepdim=True)
+            noise = 0.1 * torch.randn_like(start.factor)
+            extra = torch.where(is_unset, noise, start.factor * self.size**0.25)
+        offsets = torch.cat([start.loc.new_zeros(count, 1 + 2 * self.size), extra.flatten(1)], 1)
         # The start is never trained. It is a parameter so that the parameter store saves it.
         first = torch.cat([start.log_mass[:, None], start.loc, start.frame.flatten(1)], 1)
         self.names = f"start_{tag}", f"offsets_{tag}"
         for name, value in zip(self.names, (first, offsets), strict=True):
             setattr(self, name, PyroParam(value))
+
+    @property
+    def relative(self) -> bool:
+        return bool(self.state[0])
+
+    @torch.no_grad()
+    def unsettle(self) -> None:
+        """From now on the means move in plain units."""
+        start, offsets = (getattr(self, name).data for name in self.names)
+        start[:, 1 : 1 + self.size] = self()[1].components.mean
+        offsets[:, 1 : 1 + self.size] = 0
+        self.state[0] = 0
 
     def forward(self) -> tuple[SoftmaxMixture, SoftmaxMixture]:
         """The mixture, and a copy without gradients."""
@@ -46,7 +78,7 @@ class GlobalMixture(PyroModule):
         logits, move, log_scale, extra = offsets.tensor_split([1, 1 + size, 1 + 2 * size], 1)
         frame = frame.unflatten(1, (size, size)) if self.full else frame
         extra = extra.unflatten(1, (size, extra.shape[1] // size))
-        parts = [log_mass + logits[:, 0], loc + (scale_by(frame, move) if self.relative else move)]
+        parts = [log_mass + logits[:, 0], loc + (_scale_by(frame, move) if self.relative else move)]
         if self.full:
             parts.append(frame @ (extra.tril(-1) / size**0.5 + log_scale.exp().diag_embed()))
         else:

@@ -1,0 +1,168 @@
+"""`posterior`: the posterior of one data set, from the model's own density."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ..data.arrays import narrow_columns, require_count
+from ..execution.isolation import is_numerical, isolated
+from ..execution.precision import DoublePrecision
+from ..execution.vmap import Values
+from ..model import BoundModel, LatentSpace, LogJoint
+from ..model.call import Call, Model
+from ..model.centring import RescaledSpace
+from ..model.describing import with_roles
+from ..model.enumeration import summable
+from ..model.handler import RETURN, support_of
+from ..model.target import ModelTarget
+from ..sampling import engine
+from ..sampling.engine import Draws
+from ..sampling.target import Budget
+from ..seeding import draw_seed, seeded
+from .guide_checks import compare, guide_draws, verdict
+from .results import Posterior
+
+_MAX_NUMBERS = 2**28  # in the draws of the latents
+
+
+def posterior(
+    model: Model,
+    *args: Any,
+    guide: Model | None = None,
+    num_samples: int = 4000,
+    model_kwargs: Mapping[str, Any] | None = None,
+    max_time: float | None = None,
+    vectorize: bool = True,
+    progress: bool | None = None,
+    seed: int | None = None,
+) -> Posterior:
+    """The posterior of a Pyro model, with checks that say whether it can be trusted.
+
+    It finds the modes and fits a Gaussian to each. Draws from those are then corrected by
+    importance weights, or where that is not enough, by many Hamiltonian chains at once.
+
+    Args:
+        model: A Pyro model with a density and a fixed set of sites.
+        *args: Its arguments, with the data.
+        guide: A fitted guide. The search also starts from its draws, and `guide_errors` and a
+            warning say where it differs from the result.
+        num_samples: The number of draws. Weights aim for that effective size, chains for half of
+            it, and both for at least 1000.
+        model_kwargs: The model's keyword arguments.
+        max_time: The seconds after which it returns what it has, which may be unreliable.
+        vectorize: False runs the model on one point at a time.
+        progress: Whether to show a bar. By default, on terminals and in notebooks.
+        seed: Makes the draws repeatable unless `max_time` is reached, and leaves the global
+            random state alone.
+
+    Example:
+        >>> def model(y):
+        ...     mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
+        ...     with pyro.plate("rows", len(y)):
+        ...         pyro.sample("y", dist.Normal(mu, 1.0), obs=y)
+        >>> post = urcd.posterior(model, torch.ones(3), seed=0)
+        >>> post.reliable, round(post.samples["mu"].std().item(), 1)
+        (True, 0.5)
+    """
+    size, call = require_count("num_samples", num_samples), Call.bind(model, args, model_kwargs)
+    with (
+        Budget(max_time, progress) as budget,
+        seeded(draw_seed() if seed is None else seed),
+        torch.inference_mode(False),
+        isolated(model, guide),
+    ):
+        bound = dataclasses.replace(_inspected(model, call), vectorize=vectorize)
+        _refuse_unsupported(bound, size)
+        guesses = {} if guide is None else guide_draws(guide, bound)
+        structure = bound.structure
+        names = [name for name in structure.names("deterministic") if not name.startswith(RETURN)]
+        data = {name: bound.example[name] for name in structure.names("observed")}
+        result = from_density(bound, {}, guesses, names, size, budget)
+        unused = LatentSpace(bound, guesses).unused
+        errors = compare(guesses, result.samples, unused)
+    warn_of(result.problems, stacklevel=3)
+    if result.reliable and any(error.is_large for error in errors.values()):
+        warnings.warn(f"{verdict(errors)}. The draws have been corrected", stacklevel=2)
+    return dataclasses.replace(result, data=data, guide_errors=errors)
+
+
+def warn_of(problems: Iterable[str], stacklevel: int) -> None:
+    for problem in dict.fromkeys(problems):
+        warnings.warn(f"the posterior is unreliable: {problem}", stacklevel=stacklevel)
+
+
+def _inspected(model: Model, call: Call) -> BoundModel:
+    try:
+        return BoundModel.inspect(model, call)
+    except Exception as error:
+        if not is_numerical(error):
+            raise
+    with DoublePrecision():  # a kernel's jitter, say, is lost in float32
+        return BoundModel.inspect(model, call)
+
+
+def _refuse_unsupported(model: BoundModel, size: int) -> None:
+    structure = model.structure
+    latents = structure.names("latent")
+    if not latents:
+        raise ValueError("the model has no latent site to infer")
+    if unscored := [n for n in structure.names("latent", "observed") if not structure.sites[n].has_density]:
+        raise ValueError(
+            f"the model has no density at {unscored[:5]}; amortize can learn from its simulations"
+        )
+    if (total := size * sum(model.example[name].numel() for name in latents)) > _MAX_NUMBERS:
+        raise ValueError(
+            f"num_samples={size} draws would hold {total} numbers, and the limit is {_MAX_NUMBERS}"
+        )
+    for name in structure.names("observed", "fixed"):
+        site, value, support = structure.sites[name], model.example[name], support_of(model.laws[name])
+        if site.is_masked or site.observes_draws:
+            continue
+        if value.isnan().any():
+            raise ValueError(f"the data of {name!r} have NaN; leave them out, or pass obs_mask=")
+        if support is not None and not site.bounds and not support.check(value).all():
+            raise ValueError(f"the data of {name!r} are outside its support, {site.support}")
+
+
+def from_density(
+    model: BoundModel, data: Values, guesses: Values, derived: Sequence[str], size: int, budget: Budget
+) -> Posterior:
+    """The engine's answer at the model's call, with the observed sites in `data` set.
+
+    Args:
+        guesses: Stacked latents from which the search also starts.
+        derived: The deterministic sites to add to the draws.
+    """
+    latents, summed = model.structure.names("latent"), summable(model, data)
+    space = RescaledSpace(model, [name for name in latents if name not in summed], summed)
+    joint = LogJoint(model, space, summed).at(model.call, data).in_float64()
+    if space.size:
+        known = {name: guesses[name] for name in space.sites if name in guesses}
+        draws = engine.sample(ModelTarget(joint, known).prepared(), size, budget)
+    else:  # all latents are summed out, and so are drawn exactly
+        points = torch.zeros(size, 0, dtype=torch.float64)
+        draws = Draws(points, "weights", ess=size, log_evidence=float(joint(points[:1])))
+    return result_of(joint, draws, derived)
+
+
+def result_of(joint: LogJoint, draws: Draws, derived: Sequence[str]) -> Posterior:
+    """Draws of a joint's vectors as the model's sites, in the model's own precision."""
+    model, figures = joint.model, dict(vars(draws))
+    points = figures.pop("points")
+    values = joint.decode(points)[0]
+    values |= joint.draw_summed(values, len(points))
+    values |= joint.derive(values, derived)
+    samples = {}
+    for name in [*model.structure.names("latent"), *derived]:
+        if name in values:
+            is_narrow = values[name].is_floating_point() and model.example[name].dtype != torch.float64
+            samples[name] = narrow_columns(values[name]) if is_narrow else values[name]
+    if any(site.is_improper for site in model.structure.sites.values()):
+        figures["log_evidence"] = None
+    model = dataclasses.replace(model, call=joint.call)
+    if joint.space.size:
+        model = model.with_obstacle(joint.runner.obstacle)
+    return Posterior(samples, joint.given, model.structure, model, **figures)

@@ -1,0 +1,198 @@
+"""Many chains that tune one another, and then run until their draws are enough."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .convergence import Convergence, convergence
+from .gaussians import MAX_FULL, Mixture, match_moments, match_scores
+from .hmc import Kernel, State, Transition
+from .particles import Particles, resample, temper
+from .target import Budget, Target
+
+MAX_R_HAT = 1.01
+MAX_DIVERGENT = 0.002  # as a share of the trajectories
+_MAX_LEAPFROGS = 256  # in one trajectory
+_MAX_GRADIENTS = 60_000  # for each chain, in all
+_WARM_UP_SHARE = 0.65  # of the time
+_MIN_REJECTION = 0.01
+
+
+class Run(NamedTuple):
+    """Draws `(chains, steps, D)`, their log-densities, and the mixture that preconditioned them.
+
+    Attributes:
+        num_groups: Consecutive chains form this many groups, each with one start.
+        divergences: How many of the `num_trajectories` diverged.
+        diverged: For each draw, whether one did since the draw before.
+    """
+
+    points: Tensor
+    values: Tensor
+    diverged: Tensor
+    mixture: Mixture
+    num_groups: int
+    checks: Convergence
+    divergences: int
+    num_trajectories: int
+
+    @property
+    def is_divergent(self) -> bool:
+        return self.divergences > MAX_DIVERGENT * self.num_trajectories
+
+
+class Chains:
+    """Chains that start in every mode, at points of an importance sample.
+
+    Args:
+        patience: The share of the usual limit on gradients that they may use.
+    """
+
+    def __init__(
+        self, target: Target, modes: Mixture, pool: Particles, budget: Budget, patience: float = 1
+    ) -> None:
+        self.target, self.budget = target, budget
+        self.num_groups = max(8, 2 ** math.ceil(math.log2(len(modes.parts))))
+        count = max(self.num_groups, min(2 ** round(math.log2(2 * target.width)), 128))
+        # Flatter weights let chains try a mode whose mass was underrated.
+        self.kernel = Kernel(target, Mixture.of(modes.parts, modes.log_weights / 2))
+        starts = _starts(modes, pool, self.num_groups)
+        points = starts.repeat_interleave(count // self.num_groups, 0)
+        self.state = State(points, *target.with_scores(points))
+        self.step_size = points.shape[1] ** -0.25
+        self.duration = math.pi / 2  # in which a standard normal forgets its start
+        self.rejection = 0.2 if target.is_smooth else 0.6
+        self.num_gradients, self.max_gradients = 0, patience * _MAX_GRADIENTS
+
+    def _is_spent(self, share: float = 1.0) -> bool:
+        return self.num_gradients > share * self.max_gradients or self.budget.is_spent(share)
+
+    def _step(self, most: int = _MAX_LEAPFROGS) -> Transition:
+        wanted = self.duration / self.step_size * (0.7 + 0.6 * float(torch.rand(())))
+        num_steps = min(max(round(wanted), 1), most if self.target.is_smooth else 1)
+        self.state, transition = self.kernel(self.state, self.step_size, num_steps)
+        self.num_gradients += num_steps + 1
+        return transition
+
+    def _tune(self, length: int, most: int) -> tuple[list[State], list[Transition]]:
+        """Steps during which the step size follows the chains' mean acceptance."""
+        states, transitions = [], []
+        for index in range(length):
+            transitions.append(self._step(most))
+            states.append(self.state)
+            rejection = 1 - float(transitions[-1].acceptance.nanmean().nan_to_num(0))
+            # Rejections grow as the square of the step.
+            change = math.log((self.rejection + 0.02) / (rejection + 0.02)) / 2
+            change = -1.2 if rejection > 0.9 else min(change, 0.5)
+            gain = 1 if rejection > 0.9 else min(1, 2.5 / (index + 1)) ** 0.75
+            self.step_size = min(self.step_size * math.exp(gain * change), 2.0)
+            if self._is_spent(_WARM_UP_SHARE):
+                break
+        return states, transitions
+
+    def warm_up(self) -> None:
+        """Adapt in growing windows, until the chains have forgotten their starts many times."""
+        length = max(6, 256 // len(self.state.points))
+        forgotten, most = 0.0, 8
+        while forgotten < 8 and not self._is_spent(_WARM_UP_SHARE):
+            self.budget.show("Warming up", forgotten / 8)
+            states, transitions = self._tune(length, most)
+            record = Transition(*map(torch.cat, zip(*transitions[len(states) // 3 :], strict=True)))
+            kept = State(*map(torch.cat, zip(*states[len(states) // 3 :], strict=True)))
+            correlation, is_capped = _slowest_correlation(record), self.duration > most * self.step_size
+            self._refit(kept, record.labels)
+            if most > 8:
+                forgotten += len(states) * (1 - correlation) * float(record.acceptance.nanmean())
+                if record.diverged.float().mean() > 2 * MAX_DIVERGENT:
+                    self.rejection = max(self.rejection / 2, _MIN_REJECTION)
+            # The slowest direction turns by acos(correlation) in one trajectory.
+            if most > 8 and not is_capped and not 0.2 < correlation < 0.5:
+                growth = min(math.acos(0.35) / math.acos(min(max(correlation, -1), 0.99)), 2)
+                self.duration = max(self.duration * growth, math.pi / 2)
+            length, most = min(length * 4 // 3, 200), min(2 * most, _MAX_LEAPFROGS)
+        self._tune(6, _MAX_LEAPFROGS)
+
+    def _refit(self, kept: State, labels: Tensor) -> None:
+        size, mixture = kept.points.shape[1], self.kernel.mixture
+        is_slow = self.duration > 16 * self.step_size
+        parts = list(mixture.parts)
+        for label in range(len(parts)):
+            points, scores = kept.points[labels == label], kept.scores[labels == label]
+            count = len(points[:, 0].unique())
+            is_full = size <= MAX_FULL or (is_slow and 3 * size <= count)
+            if count < (size + 30 if is_full else 64):
+                continue
+            if self.target.is_smooth:
+                parts[label] = match_scores(points, scores, size if is_full else min(count // 8, 48))
+            else:
+                parts[label] = match_moments(points, size if is_full and count > 20 * size else 1)
+        self.kernel = Kernel(self.target, mixture._replace(parts=parts))
+
+    def sample(self, size: int, wanted: float) -> Run:
+        """At least `size` draws, thinned until their effective size is as `wanted`."""
+        self.warm_up()
+        while True:
+            run = self._run(size, wanted)
+            is_final = self.rejection <= _MIN_REJECTION or self._is_spent(_WARM_UP_SHARE)
+            if not run.is_divergent or is_final:
+                return run
+            self.rejection = max(self.rejection / 3, _MIN_REJECTION)
+            self.step_size *= 0.6
+            self._tune(6, _MAX_LEAPFROGS)
+
+    def _run(self, size: int, wanted: float) -> Run:
+        count = len(self.state.points)
+        length = max(math.ceil(size / count), 16)
+        kept: list[tuple[Tensor, Tensor, Tensor]] = []
+        diverged = torch.zeros_like(self.state.values, dtype=torch.long)
+        num_steps, stride, goal = 0, 1, length
+        while True:
+            while num_steps < goal and not (len(kept) >= 4 and self._is_spent()):
+                diverged = diverged + self._step(_MAX_LEAPFROGS if not self._is_spent() else 1).diverged
+                num_steps += 1
+                if num_steps % stride == 0:
+                    kept.append((self.state.points, self.state.values, diverged))
+                if len(kept) == 4 * length:  # memory stays within four times the result's
+                    kept, stride = kept[1::2], 2 * stride
+                self.budget.show("Sampling", num_steps / goal)
+            chosen = torch.linspace(0, len(kept) - 1, min(length, len(kept))).round().long()
+            fields = zip(*(kept[index] for index in chosen), strict=True)
+            points, values, counts = (torch.stack(field, 1) for field in fields)
+            flags = counts.diff(prepend=torch.zeros_like(counts[:, :1])) > 0
+            checks = convergence(points, self.num_groups)
+            totals = int(diverged.sum()), num_steps * count
+            run = Run(points, values, flags, self.kernel.mixture, self.num_groups, checks, *totals)
+            is_enough = checks.ess >= wanted and checks.r_hat <= MAX_R_HAT
+            must_retune = run.is_divergent and self.rejection > _MIN_REJECTION
+            if is_enough or self._is_spent() or (must_retune and not self._is_spent(_WARM_UP_SHARE)):
+                return run
+            goal = math.ceil(num_steps * min(max(1.2 * wanted / (checks.ess + 1), 1.3), 3))
+
+
+def _starts(modes: Mixture, pool: Particles, count: int) -> Tensor:
+    """Points of high weight, taken from the modes in turn."""
+    labels = modes.log_joint(pool.points).argmax(1)
+    possible = pool.log_weights > -math.inf
+    choices = []
+    for label, part in enumerate(modes.parts):
+        own = possible & (labels == label)
+        if own.any():
+            weights = temper(pool.log_weights[own], count)[0].softmax(0)
+            choices.append(pool.points[own][resample(weights, count)])
+        else:
+            choices.append(part.loc.expand(count, -1))
+    return torch.stack([choices[index % len(choices)][index] for index in range(count)])
+
+
+def _slowest_correlation(record: Transition) -> float:
+    """The largest correlation of a coordinate between the two ends of a trajectory."""
+    weights = record.acceptance.nan_to_num(0) + 1e-100
+    weights /= weights.sum()
+    ends = record.ends.where(weights[:, None] > 1e-50, record.origins)
+    first, last = record.origins - weights @ record.origins, ends - weights @ ends
+    products = weights @ (first * last) / (weights @ first**2 * (weights @ last**2)).sqrt()
+    noise = (2 * math.log(len(products)) * float(weights.square().sum())) ** 0.5
+    highest = float(products.nan_to_num(1).max())
+    return highest - min(noise, 1) * (1 - highest**2)  # the largest of many is partly luck

@@ -1,0 +1,110 @@
+"""Climbing a density: to a peak by L-BFGS, and from there to the Gaussian that fits best."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .gaussians import MAX_FULL, Gaussian, match_scores, standard_normal
+from .target import Budget, Target
+
+_MEMORY = 10
+_RATES = 1.0, 0.9, 0.5, 0.15, 0.03  # tried in turn, until a step of `fit_gaussian` gains
+_LOW_RANK, _LOW_RANK_DRAWS = 16, 128
+SEARCH_SHARE = 0.4  # of the time, for all that comes before sampling
+
+
+def lbfgs(
+    with_scores: Callable[[Tensor], tuple[Tensor, Tensor]],
+    points: Tensor,
+    steps: int,
+    budget: Budget,
+) -> tuple[Tensor, Tensor]:
+    """L-BFGS from every point at once; each backtracks on its own. Returns points and values."""
+    value, gradient = with_scores(points)
+    length = torch.ones_like(points[:, :1])
+    unit = 1 / gradient.norm(dim=1, keepdim=True).clamp(min=1)
+    memory: list[tuple[Tensor, Tensor]] = []  # moves and changes, scaled so that their product is 1
+    for _ in range(steps):
+        direction, weights = gradient, []
+        for move, change in reversed(memory):
+            weights.append(_dot(move, direction))
+            direction = direction.addcmul(weights[-1], change, value=-1)
+        direction = direction * unit
+        for (move, change), weight in zip(memory, reversed(weights), strict=True):
+            direction = direction.addcmul(move, weight - _dot(change, direction))
+        move = (length * direction).nan_to_num(0, 0, 0)
+        active = (_dot(move, gradient)[:, 0].abs() > 1e-3).nonzero()[:, 0]
+        if not len(active) or budget.is_spent(SEARCH_SHARE):
+            break
+        new_value, new_gradient = value.clone(), gradient.clone()
+        new_value[active], new_gradient[active] = with_scores((points + move)[active])
+        better = (new_value > value).unsqueeze(1)
+        change = gradient - new_gradient
+        curvature = _dot(move, change)
+        learned = better & (curvature > 1e-10)
+        factor = torch.where(learned, curvature.rsqrt(), 0)
+        memory = [*memory[1 - _MEMORY :], (move * factor, change * factor)]
+        unit = torch.where(learned, curvature / _dot(change, change), unit * (1 + 2 * better))
+        points = torch.where(better, points + move, points)
+        gradient = torch.where(better, new_gradient, gradient)
+        value = value.maximum(new_value)
+        length = torch.where(better, (4 * length).clamp(max=1), length / 4)
+    return points, value
+
+
+def _dot(first: Tensor, second: Tensor) -> Tensor:
+    return (first * second).sum(1, keepdim=True)
+
+
+class Fit(NamedTuple):
+    """A Gaussian with its ELBO, and the draws and gradients from which that was found."""
+
+    gaussian: Gaussian
+    elbo: float
+    points: Tensor
+    scores: Tensor
+
+
+def default_rank(size: int) -> int:
+    return size if size <= MAX_FULL else _LOW_RANK
+
+
+def fit_gaussian(target: Target, start: Gaussian, steps: int, budget: Budget) -> Fit:
+    """Variational inference by damped score matching, after Cai et al., "Batch and match" (2024).
+
+    From a narrow start, the first step is Newton's and gives Laplace's approximation. Later ones
+    find where the mass is, which in a funnel is far from the peak. A step must raise the ELBO.
+    """
+    size = len(start.loc)
+    half = standard_normal(size + 16 if size <= MAX_FULL else _LOW_RANK_DRAWS // 2, start.loc)
+    noise = torch.stack([half, -half], 1).flatten(0, 1) / half.square().mean(0).sqrt()
+
+    def measure(gaussian: Gaussian) -> Fit:
+        points = gaussian.loc + gaussian.stretch(noise)
+        values, scores = target.with_scores(points)
+        # An impossible draw counts as a poor one, and pulls inwards.
+        scores = scores.where(values.isfinite()[:, None], 3 * gaussian.scores_at(noise))
+        terms = values.where(values.isfinite(), values.median() - 30) + size / 2
+        elbo = float(terms.mean() + gaussian.log_normalizer)
+        return Fit(gaussian, elbo if math.isfinite(elbo) else -math.inf, points, scores)
+
+    best, level = measure(start), 0
+    while not math.isfinite(best.elbo) and level < 4:
+        best, level = measure(best.gaussian._replace(scale=best.gaussian.scale / 30)), level + 1
+    level = 0
+    for _ in range(steps):
+        if level == len(_RATES) or budget.is_spent(SEARCH_SHARE):
+            break
+        scores = best.gaussian.scores_at(noise).lerp(best.scores.clamp(-1e100, 1e100), _RATES[level])
+        matched = match_scores(best.points, scores, default_rank(size))
+        step = matched.stretch(matched.pull_back(scores.mean(0, keepdim=True)))[0]
+        trial = measure(matched._replace(loc=matched.loc + step))
+        gain = trial.elbo - best.elbo
+        is_flat = abs(gain) < (0.03 + 3e-4 * size) * _RATES[level]
+        best, level = (trial, max(level - 1, 0)) if gain > 0 else (best, level + 1)
+        if is_flat:
+            break
+    return best
