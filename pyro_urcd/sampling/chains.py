@@ -17,6 +17,7 @@ MAX_DIVERGENT = 0.002  # as a share of the trajectories
 _MAX_LEAPFROGS = 256  # in one trajectory
 _MAX_GRADIENTS = 60_000  # for each chain, in all
 _WARM_UP_SHARE = 0.65  # of the time
+_WARM_UP_SIZE = 600  # roughly the effective size from which the metric is learned
 _MIN_REJECTION = 0.01
 
 
@@ -95,9 +96,9 @@ class Chains:
     def warm_up(self) -> None:
         """Adapt in growing windows, until the chains have forgotten their starts many times."""
         length = max(6, 256 // len(self.state.points))
-        forgotten, most = 0.0, 8
-        while forgotten < 8 and not self._is_spent(_WARM_UP_SHARE):
-            self.budget.show("Warming up", forgotten / 8)
+        forgotten, enough, most = 0.0, max(8, _WARM_UP_SIZE / len(self.state.points)), 8
+        while forgotten < enough and not self._is_spent(_WARM_UP_SHARE):
+            self.budget.show("Warming up", forgotten / enough)
             states, transitions = self._tune(length, most)
             record = Transition(*map(torch.cat, zip(*transitions[len(states) // 3 :], strict=True)))
             kept = State(*map(torch.cat, zip(*states[len(states) // 3 :], strict=True)))
@@ -108,10 +109,10 @@ class Chains:
                 if record.diverged.float().mean() > 2 * MAX_DIVERGENT:
                     self.rejection = max(self.rejection / 2, _MIN_REJECTION)
             # The slowest direction turns by acos(correlation) in one trajectory.
-            if most > 8 and not is_capped and not 0.2 < correlation < 0.5:
-                growth = min(math.acos(0.35) / math.acos(min(max(correlation, -1), 0.99)), 2)
+            if most > 8 and not is_capped and not 0.1 < correlation < 0.35:
+                growth = min(math.acos(0.2) / math.acos(min(max(correlation, -1), 0.99)), 2)
                 self.duration = max(self.duration * growth, math.pi / 2)
-            length, most = min(length * 4 // 3, 200), min(2 * most, _MAX_LEAPFROGS)
+            length, most = min(length * 3 // 2, 200), min(2 * most, _MAX_LEAPFROGS)
         self._tune(6, _MAX_LEAPFROGS)
 
     def _refit(self, kept: State, labels: Tensor) -> None:
@@ -121,7 +122,7 @@ class Chains:
         for label in range(len(parts)):
             points, scores = kept.points[labels == label], kept.scores[labels == label]
             count = len(points[:, 0].unique())
-            is_full = size <= MAX_FULL or (is_slow and 3 * size <= count)
+            is_full = size <= MAX_FULL or (3 * size <= count and (is_slow or size <= 3 * MAX_FULL))
             if count < (size + 30 if is_full else 64):
                 continue
             if self.target.is_smooth:
@@ -168,7 +169,7 @@ class Chains:
             must_retune = run.is_divergent and self.rejection > _MIN_REJECTION
             if is_enough or self._is_spent() or (must_retune and not self._is_spent(_WARM_UP_SHARE)):
                 return run
-            goal = math.ceil(num_steps * min(max(1.2 * wanted / (checks.ess + 1), 1.3), 3))
+            goal = math.ceil(num_steps * min(max(1.05 * wanted / (checks.ess + 1), 1.2), 2))
 
 
 def _starts(modes: Mixture, pool: Particles, count: int) -> Tensor:

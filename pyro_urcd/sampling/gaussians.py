@@ -65,6 +65,16 @@ class Gaussian(NamedTuple):
         """The gradient of its own log-density at `loc + F z`."""
         return -self._along_axes(noise, 1 / self.spreads) / self.scale
 
+    def widened(self, coordinates: Tensor, factor: float) -> "Gaussian":
+        """The same law given these coordinates, with their own deviations multiplied."""
+        picks = self.loc.new_zeros(len(coordinates), len(self.loc)).scatter_(1, coordinates[:, None], 1)
+        extra = self.stretch(torch.linalg.qr(self.pull_back(picks).T)[0].T) / self.scale
+        basis = torch.linalg.qr(torch.cat([self.axes, extra.T], 1))[0]
+        own = self._along_axes(basis.T, self.spreads) @ basis
+        root = torch.cat([own, (factor**2 - 1) ** 0.5 * extra @ basis])
+        axes, spreads, _ = torch.linalg.svd(root.T, full_matrices=False)
+        return self._replace(axes=basis @ axes, spreads=spreads)
+
     @property
     def log_normalizer(self) -> Tensor:
         return (self.scale.log() + LOG_SQRT_2PI).sum(-1) + self.spreads.log().sum(-1)

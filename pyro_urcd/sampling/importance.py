@@ -1,13 +1,14 @@
 """Importance sampling, and a proposal that is refitted to its own weights."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from torch import Tensor
 
 from .em import HIGH_DIMENSION, fit_mixture
 from .gaussians import Mixture
+from .optimizers import Fit
 from .particles import Particles, temper
 from .target import Budget, Target
 
@@ -49,10 +50,20 @@ def is_trusted(pool: Particles) -> bool:
     return pool.efficiency >= _MIN_EFFICIENCY and pool.pareto_k <= MAX_PARETO_K
 
 
-def adapt(target: Target, modes: Mixture, budget: Budget) -> tuple[Mixture, Particles]:
+def _defensive(fits: Sequence[Fit]) -> Mixture:
+    """The modes' Gaussians. Those that fit imperfectly get a copy that is wider at their hubs.
+
+    A fitted Gaussian is too narrow there, and in many dimensions a t's tails would not show it.
+    """
+    wide = [fit for fit in fits if fit.misfit > 0.02]
+    parts = [*(fit.gaussian for fit in fits), *(fit.gaussian.widened(fit.hubs, 2) for fit in wide)]
+    return Mixture.of(parts, [*(fit.elbo for fit in fits), *(fit.elbo - 1 for fit in wide)])
+
+
+def adapt(target: Target, fits: Sequence[Fit], budget: Budget) -> tuple[Mixture, Particles]:
     """The best proposal among the modes and refits to tempered weights, with a first sample."""
     budget.show("Weighing")
-    size = len(modes.parts[0].loc)
+    modes, size = _defensive(fits), len(fits[0].gaussian.loc)
     pool = weigh(target, modes, pilot_size(target) // (1 if size <= HIGH_DIMENSION else 4))
     best, least = (modes, pool), 50 + 10 * size
     # Chains are the quicker way from a poor start, unless gradients are of no use to them.

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from .gaussians import Gaussian, Mixture, match_scores, standard_normal
-from .optimizers import SEARCH_SHARE, Fit, default_rank, fit_gaussian, lbfgs
-from .target import Budget, Target
+from .optimizers import SEARCH_SHARE, Fit, fit_gaussian, lbfgs, refit_gaussian
+from .target import Budget, Searchable, Target
 
 MAX_MODES = 32
 _FIT_STEPS = 40
@@ -19,8 +19,12 @@ _MAX_IDLE_FITS = 4  # in a row that found nothing new, after which lower peaks a
 class Modes(NamedTuple):
     """The modes, heaviest first, and whether the search can vouch that it found all."""
 
-    mixture: Mixture
+    fits: list[Fit]
     is_complete: bool
+
+    @property
+    def mixture(self) -> Mixture:
+        return Mixture.of([fit.gaussian for fit in self.fits], [fit.elbo for fit in self.fits])
 
 
 @dataclass
@@ -34,7 +38,7 @@ class _Peak:
 
 
 def find_modes(
-    target: Target, budget: Budget, most: int = MAX_MODES, max_rounds: int = 3
+    target: Searchable, budget: Budget, most: int = MAX_MODES, max_rounds: int = 3
 ) -> Modes | None:
     """Up to `most` modes, or None if the density is zero wherever the search went.
 
@@ -57,17 +61,16 @@ def find_modes(
                 points, values = _unexplained(target, peaks, points, values)
         _add_peaks(target, peaks, points, values, frame, most, budget)
         fits = _heaviest(peaks)
-        mixture = Mixture.of([fit.gaussian for fit in fits[:most]], [f.elbo for f in fits[:most]])
         hits = torch.tensor([sum(peak.hits for peak in peaks if peak.fit is fit) for fit in fits])
         masses = torch.tensor([fit.elbo for fit in fits], dtype=torch.float64).softmax(0)
         is_crowded = len(fits) >= most and masses[most - 1] > 1e-3
         is_complete = not is_crowded and (len(peaks) < 3 or masses[hits < 2].sum() < 0.02)
         if is_complete or is_crowded or budget.is_spent(SEARCH_SHARE):
             break
-    return Modes(mixture, bool(is_complete))
+    return Modes(fits[:most], bool(is_complete))
 
 
-def _first_peak(target: Target, budget: Budget) -> _Peak | None:
+def _first_peak(target: Searchable, budget: Budget) -> _Peak | None:
     starts = target.starts(min(max(target.width, 4), 16))
     points, values = lbfgs(target.with_scores, starts, 25, budget)
     if not values.max() > -math.inf:
@@ -86,16 +89,13 @@ def _first_peak(target: Target, budget: Budget) -> _Peak | None:
     return _Peak(points[0], float(values[0]), 1, fit)
 
 
-def _reparameterized(target: Target, fit: Fit, budget: Budget) -> Fit:
+def _reparameterized(target: Searchable, fit: Fit, budget: Budget) -> Fit:
     """Let the target choose its coordinates and the Gaussian follow, while the ELBO gains."""
-    size = len(fit.gaussian.loc)
     for _ in range(6):
         if (points := target.reparameterize(fit.points, fit.scores)) is None:
             break
-        points = points[points.isfinite().all(1)]
-        start = match_scores(points, target.with_scores(points)[1], default_rank(size))
-        before, fit = fit.elbo, fit_gaussian(target, start, _FIT_STEPS, budget)
-        if fit.elbo - before < 0.5 + 0.002 * size or budget.is_spent(SEARCH_SHARE):
+        before, fit = fit.elbo, refit_gaussian(target, points, _FIT_STEPS, budget)
+        if fit.elbo - before < 0.5 + 0.002 * points.shape[1] or budget.is_spent(SEARCH_SHARE):
             break
     return fit
 
@@ -166,8 +166,21 @@ def _is_same(first: Gaussian, second: Gaussian) -> bool:
     return _is_near(first, second.loc[None]) and _is_near(second, first.loc[None])
 
 
+def distinct(fits: list[Fit]) -> list[Fit]:
+    """The fits, heaviest first, without repeats and negligible ones."""
+    kept: list[Fit] = []
+    for fit in sorted(fits, key=lambda fit: -fit.elbo):
+        is_light = kept and _is_negligible(fit, kept[0])
+        if not is_light and not any(_is_same(fit.gaussian, own.gaussian) for own in kept):
+            kept.append(fit)
+    return kept
+
+
 def _heaviest(peaks: list[_Peak]) -> list[Fit]:
-    """The distinct fits, heaviest first, without the negligible ones."""
-    distinct = {id(peak.fit): peak.fit for peak in peaks if peak.fit}
-    fits = sorted(distinct.values(), key=lambda fit: -fit.elbo)
-    return [fit for fit in fits if fit.elbo > fits[0].elbo - 12 - len(fit.gaussian.loc) ** 0.5]
+    """The peaks' fits; a peak that led to an earlier one's shares it."""
+    fits = sorted({id(peak.fit): peak.fit for peak in peaks if peak.fit}.values(), key=lambda fit: -fit.elbo)
+    return [fit for fit in fits if not _is_negligible(fit, fits[0])]
+
+
+def _is_negligible(fit: Fit, heaviest: Fit) -> bool:
+    return fit.elbo <= heaviest.elbo - 12 - len(fit.gaussian.loc) ** 0.5

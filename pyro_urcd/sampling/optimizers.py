@@ -11,6 +11,7 @@ from .gaussians import MAX_FULL, Gaussian, match_scores, standard_normal
 from .target import Budget, Target
 
 _MEMORY = 10
+_MAX_HUBS = 4
 _RATES = 1.0, 0.9, 0.5, 0.15, 0.03  # tried in turn, until a step of `fit_gaussian` gains
 _LOW_RANK, _LOW_RANK_DRAWS = 16, 128
 SEARCH_SHARE = 0.4  # of the time, for all that comes before sampling
@@ -60,16 +61,47 @@ def _dot(first: Tensor, second: Tensor) -> Tensor:
 
 
 class Fit(NamedTuple):
-    """A Gaussian with its ELBO, and the draws and gradients from which that was found."""
+    """A Gaussian with its ELBO, and the antithetic draws and gradients from which that was found.
+
+    The `misfit` is half the variance of the draws' log-weights, which estimates the KL divergence.
+    """
 
     gaussian: Gaussian
     elbo: float
+    misfit: float
     points: Tensor
     scores: Tensor
 
+    @property
+    def even_scores(self) -> Tensor:
+        """For each pair of draws, the part of the gradient that is constant for a Gaussian."""
+        return (self.scores[::2] + self.scores[1::2]) / 2
 
-def default_rank(size: int) -> int:
+    @property
+    def hubs(self) -> Tensor:
+        """The few coordinates with the least Gaussian gradients, such as a hierarchy's scales."""
+        count = min(_MAX_HUBS, self.points.shape[1] // 3 or 1)
+        return (self.even_scores.std(0) * self.points.std(0)).topk(count).indices
+
+
+def _rank(size: int) -> int:
     return size if size <= MAX_FULL else _LOW_RANK
+
+
+def measure(target: Target, gaussian: Gaussian, num_pairs: int | None = None) -> Fit:
+    size = len(gaussian.loc)
+    usual = size + 16 if size <= MAX_FULL else _LOW_RANK_DRAWS // 2
+    half = standard_normal(max(num_pairs or 0, usual), gaussian.loc)
+    noise = torch.stack([half, -half], 1).flatten(0, 1)
+    points = gaussian.loc + gaussian.stretch(noise)
+    values, scores = target.with_scores(points)
+    # An impossible draw counts as a poor one, and pulls inwards.
+    if not (possible := values.isfinite()).all():
+        scores = scores.where(possible[:, None], 3 * gaussian.scores_at(noise))
+    terms = values.where(possible, values.median() - 30) + noise.square().sum(1) / 2
+    elbo = float(terms.mean() + gaussian.log_normalizer)
+    elbo = elbo if math.isfinite(elbo) else -math.inf
+    return Fit(gaussian, elbo, float(terms.var()) / 2, points, scores.clamp(-1e100, 1e100))
 
 
 def fit_gaussian(target: Target, start: Gaussian, steps: int, budget: Budget) -> Fit:
@@ -78,33 +110,28 @@ def fit_gaussian(target: Target, start: Gaussian, steps: int, budget: Budget) ->
     From a narrow start, the first step is Newton's and gives Laplace's approximation. Later ones
     find where the mass is, which in a funnel is far from the peak. A step must raise the ELBO.
     """
-    size = len(start.loc)
-    half = standard_normal(size + 16 if size <= MAX_FULL else _LOW_RANK_DRAWS // 2, start.loc)
-    noise = torch.stack([half, -half], 1).flatten(0, 1) / half.square().mean(0).sqrt()
-
-    def measure(gaussian: Gaussian) -> Fit:
-        points = gaussian.loc + gaussian.stretch(noise)
-        values, scores = target.with_scores(points)
-        # An impossible draw counts as a poor one, and pulls inwards.
-        scores = scores.where(values.isfinite()[:, None], 3 * gaussian.scores_at(noise))
-        terms = values.where(values.isfinite(), values.median() - 30) + size / 2
-        elbo = float(terms.mean() + gaussian.log_normalizer)
-        return Fit(gaussian, elbo if math.isfinite(elbo) else -math.inf, points, scores)
-
-    best, level = measure(start), 0
-    while not math.isfinite(best.elbo) and level < 4:
-        best, level = measure(best.gaussian._replace(scale=best.gaussian.scale / 30)), level + 1
-    level = 0
+    best = measure(target, start)
+    for _ in range(4):
+        if best.elbo == -math.inf:
+            best = measure(target, best.gaussian._replace(scale=best.gaussian.scale / 30))
+    level, num_flat = 0, 0
     for _ in range(steps):
-        if level == len(_RATES) or budget.is_spent(SEARCH_SHARE):
+        if level == len(_RATES) or num_flat == 2 or budget.is_spent(SEARCH_SHARE):
             break
-        scores = best.gaussian.scores_at(noise).lerp(best.scores.clamp(-1e100, 1e100), _RATES[level])
-        matched = match_scores(best.points, scores, default_rank(size))
+        own = best.gaussian.scores_at(best.gaussian.whiten(best.points))
+        scores = own.lerp(best.scores, _RATES[level])
+        matched = match_scores(best.points, scores, _rank(len(start.loc)))
         step = matched.stretch(matched.pull_back(scores.mean(0, keepdim=True)))[0]
-        trial = measure(matched._replace(loc=matched.loc + step))
+        trial = measure(target, matched._replace(loc=matched.loc + step))
         gain = trial.elbo - best.elbo
-        is_flat = abs(gain) < (0.03 + 3e-4 * size) * _RATES[level]
-        best, level = (trial, max(level - 1, 0)) if gain > 0 else (best, level + 1)
-        if is_flat:
-            break
+        error = min(2 * (best.misfit / len(best.points)) ** 0.5, 0.3) + 0.02
+        num_flat = num_flat + 1 if abs(gain) < error else 0
+        best, level = (trial, max(level - 1, 0)) if gain > -error else (best, level + 1)
     return best
+
+
+def refit_gaussian(target: Target, points: Tensor, steps: int, budget: Budget) -> Fit:
+    """`fit_gaussian` from points that are typical already."""
+    points = points[points.isfinite().all(1)]
+    start = match_scores(points, target.with_scores(points)[1], _rank(points.shape[1]))
+    return fit_gaussian(target, start, steps, budget)

@@ -25,6 +25,10 @@ class Target(Protocol):
     def with_scores(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """The log-density, and its gradient `(K, D)`, which is zero where the density is."""
 
+
+class Searchable(Target, Protocol):
+    """A target that helps the search for its modes."""
+
     def starts(self, count: int) -> Tensor:
         """Points from which to look for modes."""
 
