@@ -83,12 +83,12 @@ def hmm(y):
 
 
 def groups(group, x, y):
-    alpha = pm.Normal("alpha", pm.Normal("mu", 0, 5), pm.HalfNormal("tau"), shape=group.max() + 1)
+    alpha = pm.Normal("alpha", pm.Normal("mu", 0, 5), pm.HalfNormal("tau"), shape=len(set(group)))
     pm.Normal("y", alpha[group] + pm.Normal("slope", 0, 5) * x, pm.HalfNormal("sigma"), observed=y)
 
 
 def binary(group, x, y):
-    alpha = pm.Normal("mu", 0, 5) + pm.HalfNormal("tau") * pm.Normal("e", shape=group.max() + 1)
+    alpha = pm.Normal("mu", 0, 5) + pm.HalfNormal("tau") * pm.Normal("e", shape=len(set(group)))
     pm.Bernoulli("y", logit_p=alpha[group] + pm.Normal("slope", 0, 5) * x, observed=y)
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import pyro
 import torch
+from pyro.infer.autoguide import AutoGuide
 from pyro.infer.reparam import reparam
 from pyro.ops.einsum import torch_log
 from pyro.poutine import condition_messenger, runtime, subsample_messenger
@@ -179,6 +180,11 @@ def training_arguments(fitted: Any) -> tuple[tuple[Any, ...], dict[str, Any]] | 
     nodes = getattr(getattr(fitted, "prototype_trace", None), "nodes", {})
     first = nodes.get("_INPUT")
     return (first["args"], first["kwargs"]) if first else None
+
+
+def trace_prototype(guide: AutoGuide, args: Any, kwargs: Any) -> None:
+    """The set-up of a plain autoguide, without what its subclasses add."""
+    AutoGuide._setup_prototype(guide, *args, **kwargs)
 
 
 def forget_training_arguments(guide: Any) -> None:

@@ -235,14 +235,14 @@ def test_a_black_box_that_sometimes_fails(model, args, options):
         guide = amortize(model, *args, num_simulations=3000, **options)
     assert guide.failure_rate == pytest.approx(0.1, abs=0.02)
     post = guide.posterior(torch.tensor(0.2)) if args else guide.posterior(data={"x": 0.2})
-    assert (post.corrected, post.reliable) == (False, True)
+    assert (post.corrected, post.reliable) == (False, None)
     assert [
         post.samples["theta"].mean().item(),
         post.samples["theta"].std().item(),
     ] == pytest.approx([0.2, 0.1], abs=0.02)
     with pytest.warns(UserWarning, match="unlike any"):
         far = guide.posterior(data={"x": 500.0})
-    assert not far.reliable
+    assert far.reliable is False
     assert far.samples["theta"].abs().max() <= 1
 
 

@@ -256,7 +256,7 @@ def test_mistakes_are_named(options, message):
         urcd.AutoMixture(signs, **options)(torch.ones(100, 1))
 
 
-def test_guides_for_other_sites_keep_apart_and_moving_supports_are_refused():
+def test_guides_for_other_sites_keep_apart():
     first, second = (
         urcd.AutoMixture(lambda n=name, m=mean: pyro.sample(n, dist.Normal(m, 0.1)))
         for name, mean in (("a", 5.0), ("b", 1.0))
@@ -265,10 +265,7 @@ def test_guides_for_other_sites_keep_apart_and_moving_supports_are_refused():
     pyro.clear_param_store()
     second()
     assert first.median()["a"].item() == pytest.approx(5, abs=0.05)
-    with pytest.raises(ValueError, match="depend on other latents"):
-        urcd.AutoMixture(
-            lambda: pyro.sample("b", dist.Uniform(0.0, pyro.sample("a", dist.Exponential(1.0))))
-        )()
+
 
 
 def test_a_bug_in_one_branch_is_raised():

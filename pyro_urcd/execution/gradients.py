@@ -57,10 +57,9 @@ def compiled(function: Function, example: Tensor, probes: Tensor) -> tuple[Repla
         tape = record(lambda points: [function(points)], example)
         expected = by_autograd(function, probes)
     except Exception:  # whatever is wrong with the function itself shows when it runs plainly
-        __import__("os").environ.get("DBG") and __import__("traceback").print_exc()
         return None
     for version in (lambda points: simplified(tape, points)[0], function):
-        with contextlib.suppress(*() if __import__("os").environ.get("DBG") else (Exception,)):
+        with contextlib.suppress(Exception):
             both = record(functools.partial(by_autograd, version), example)
             with_gradient = Replay(both)
             if all(map(_agree, with_gradient(probes), expected)):

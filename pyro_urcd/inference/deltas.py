@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, ExitStack
 import pyro
 import pyro.distributions as dist
 from torch import Tensor
-from torch.distributions import Distribution, register_kl
+from torch.distributions import register_kl
 
 from ..model.structure import Site
 
@@ -15,8 +15,8 @@ class _Stated(dist.Delta):
     """A `Delta` without Pyro's closed-form KL divergence, which would drop its `log_density`."""
 
 
-@register_kl(_Stated, Distribution)
-def _no_closed_form(p: _Stated, q: Distribution) -> Tensor:
+@register_kl(_Stated, dist.Distribution)
+def _no_closed_form(p: _Stated, q: dist.Distribution) -> Tensor:
     raise NotImplementedError  # TraceMeanField_ELBO then uses the two log-densities
 
 

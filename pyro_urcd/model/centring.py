@@ -25,6 +25,11 @@ from .latents import LatentSpace
 _FAMILIES = Normal, LogNormal, StudentT, Cauchy, Laplace, dist.Logistic, MultivariateNormal
 
 
+def _resolved_log(scale: Tensor, loc: Tensor) -> Tensor:
+    """Where `m + s z` rounds to m, the prior no longer sees z, which would make a false mode."""
+    return scale.log().where(scale > 1e-13 * loc.abs(), -torch.inf)
+
+
 class _Rescaled:
     """The coding of a site whose elements are independent given its parents."""
 
@@ -37,7 +42,7 @@ class _Rescaled:
         return ((value.log() if self.is_positive else value) - self.loc) / self.scale
 
     def decode(self, free: Tensor) -> tuple[Tensor, Tensor]:
-        value, terms = self.loc + self.scale * free, self.scale.log().expand(free.shape)
+        value, terms = self.loc + self.scale * free, _resolved_log(self.scale, self.loc).expand(free.shape)
         return (value.exp(), terms + value) if self.is_positive else (value, terms)
 
     def residual(self, free: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,7 +70,7 @@ class _RescaledVector:
 
     def decode(self, free: Tensor) -> tuple[Tensor, Tensor]:
         ratios = self.outer.diagonal(dim1=-2, dim2=-1) / self.inner.diagonal(dim1=-2, dim2=-1)
-        return self.loc + self._stretch(free.unsqueeze(-1)), ratios.log()
+        return self.loc + self._stretch(free.unsqueeze(-1)), _resolved_log(ratios, self.loc)
 
     def residual(self, free: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
         pull = self.inner @ (scores + free).unsqueeze(-1)

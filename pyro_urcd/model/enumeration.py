@@ -19,6 +19,7 @@ from ..execution.precision import DoublePrecision
 from ..execution.vmap import Values
 from .bound import BoundModel
 from .call import Call
+from .handler import without_gaps
 
 
 def summed_log_density(
@@ -32,6 +33,8 @@ def summed_log_density(
     nesting = model.structure.plate_nesting
     run = poutine.trace(poutine.enum(model.run, -1 - nesting))
     trace = prune_subsample_sites(run.get_trace(given, summed=summed, **options))
+    for site in (site for site in trace.nodes.values() if site["type"] == "sample"):
+        site["value"] = without_gaps(site)
     trace.compute_log_prob()
     for name, value in (only or {}).items():
         site = trace.nodes[name]

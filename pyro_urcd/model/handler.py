@@ -171,7 +171,7 @@ class Handler(Messenger):
             raise ValueError(f"the model has two sample sites named {name!r}")
         self.laws[name] = fn
         if (self.scored is None or name in self.scored) and not internals.is_deterministic(msg):
-            log_prob = _log_prob(fn, value)
+            log_prob = _log_prob(fn, without_gaps(msg))
             self.terms[name] = Term(log_prob, msg["scale"], msg["mask"], msg["cond_indep_stack"])
         if isinstance(fn, _ROUNDS_TO_ZERO) and self.drawn[-1:] == [name]:
             # One float32 draw in ten million is exactly zero, which no scale may be.
@@ -184,6 +184,18 @@ class Handler(Messenger):
             self.values[name] = self._copy(output)
         if name == self.last:
             raise _Done
+
+
+def without_gaps(msg: Message) -> Tensor:
+    """A site's value, with another datum for each masked NaN, which would spoil all gradients."""
+    value, mask, fn = msg["value"], msg["mask"], msg["fn"]
+    if not isinstance(mask, Tensor):
+        mask, fn = internals.own_mask(fn), base_of(fn)
+    if not isinstance(mask, Tensor) or not msg["is_observed"] or not value.is_floating_point():
+        return value
+    hidden = ~mask[(..., *[None] * len(fn.event_shape))]
+    filler = value.detach().nan_to_num(-torch.inf).max().nan_to_num(neginf=1)
+    return value if hidden.dim() > value.dim() else torch.where(hidden & value.isnan(), filler, value)
 
 
 def _log_prob(fn: TorchDistribution, value: Tensor) -> Tensor:

@@ -80,7 +80,8 @@ class Roles:
         random = [name for name, node in self.nodes.items() if node.kind != "deterministic"]
         needed = {parent for name in random for parent in self.parents[name]}
         used = {parent for parents in self.parents.values() for parent in parents}
-        unread = set(self.call.values) - set(self._arguments_of(self.read))
+        seen = self.read.union(*(own.data for own in self.nodes.values() if own.kind == "observed"))
+        unread = set(self.call.values) - set(self._arguments_of(seen))
         roles: dict[str, Any] = {}
         for name, node in self.nodes.items():
             roles[name] = node.kind

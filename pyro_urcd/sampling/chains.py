@@ -18,7 +18,7 @@ _MAX_LEAPFROGS = 256  # in one trajectory
 _MAX_GRADIENTS = 60_000  # for each chain, in all
 _WARM_UP_SHARE = 0.65  # of the time
 _WARM_UP_SIZE = 600  # roughly the effective size from which the metric is learned
-_MIN_REJECTION = 0.01
+_MIN_REJECTION, _ROUGH_REJECTION = 0.01, 0.5
 
 
 class Run(NamedTuple):
@@ -45,26 +45,26 @@ class Run(NamedTuple):
 
 
 class Chains:
-    """Chains that start in every mode, at points of an importance sample.
+    """Chains in groups, each from one of the `starts`. The mixture is their first preconditioner.
 
     Args:
         patience: The share of the usual limit on gradients that they may use.
     """
 
     def __init__(
-        self, target: Target, modes: Mixture, pool: Particles, budget: Budget, patience: float = 1
+        self, target: Target, mixture: Mixture, starts: Tensor, budget: Budget, patience: float = 1
     ) -> None:
-        self.target, self.budget = target, budget
-        self.num_groups = max(8, 2 ** math.ceil(math.log2(len(modes.parts))))
+        self.target, self.budget, self.num_groups = target, budget, len(starts)
         count = max(self.num_groups, min(2 ** round(math.log2(2 * target.width)), 128))
         # Flatter weights let chains try a mode whose mass was underrated.
-        self.kernel = Kernel(target, Mixture.of(modes.parts, modes.log_weights / 2))
-        starts = _starts(modes, pool, self.num_groups)
+        self.kernel = Kernel(target, Mixture.of(mixture.parts, mixture.log_weights / 2))
         points = starts.repeat_interleave(count // self.num_groups, 0)
         self.state = State(points, *target.with_scores(points))
         self.step_size = points.shape[1] ** -0.25
         self.duration = math.pi / 2  # in which a standard normal forgets its start
-        self.rejection = 0.2 if target.is_smooth else 0.6
+        self.rejection = 0.2 if target.is_smooth else _ROUGH_REJECTION
+        self.forgotten = 0.0  # how many times over the chains have forgotten their starts
+        self._window, self._most_leapfrogs = max(6, 256 // count), 8
         self.num_gradients, self.max_gradients = 0, patience * _MAX_GRADIENTS
 
     def _is_spent(self, share: float = 1.0) -> bool:
@@ -83,7 +83,9 @@ class Chains:
         for index in range(length):
             transitions.append(self._step(most))
             states.append(self.state)
-            rejection = 1 - float(transitions[-1].acceptance.nanmean().nan_to_num(0))
+            chances = transitions[-1].acceptance  # a shorter step would not avoid a wall
+            chances = chances if self.target.is_smooth else chances.nan_to_num(0)
+            rejection = 1 - float(chances.nanmean().nan_to_num(0))
             # Rejections grow as the square of the step.
             change = math.log((self.rejection + 0.02) / (rejection + 0.02)) / 2
             change = -1.2 if rejection > 0.9 else min(change, 0.5)
@@ -93,27 +95,38 @@ class Chains:
                 break
         return states, transitions
 
-    def warm_up(self) -> None:
-        """Adapt in growing windows, until the chains have forgotten their starts many times."""
-        length = max(6, 256 // len(self.state.points))
-        forgotten, enough, most = 0.0, max(8, _WARM_UP_SIZE / len(self.state.points)), 8
-        while forgotten < enough and not self._is_spent(_WARM_UP_SHARE):
-            self.budget.show("Warming up", forgotten / enough)
-            states, transitions = self._tune(length, most)
-            record = Transition(*map(torch.cat, zip(*transitions[len(states) // 3 :], strict=True)))
-            kept = State(*map(torch.cat, zip(*states[len(states) // 3 :], strict=True)))
-            correlation, is_capped = _slowest_correlation(record), self.duration > most * self.step_size
-            self._refit(kept, record.labels)
-            if most > 8:
-                forgotten += len(states) * (1 - correlation) * float(record.acceptance.nanmean())
-                if record.diverged.float().mean() > 2 * MAX_DIVERGENT:
-                    self.rejection = max(self.rejection / 2, _MIN_REJECTION)
-            # The slowest direction turns by acos(correlation) in one trajectory.
-            if most > 8 and not is_capped and not 0.1 < correlation < 0.35:
-                growth = min(math.acos(0.2) / math.acos(min(max(correlation, -1), 0.99)), 2)
-                self.duration = max(self.duration * growth, math.pi / 2)
-            length, most = min(length * 3 // 2, 200), min(2 * most, _MAX_LEAPFROGS)
-        self._tune(6, _MAX_LEAPFROGS)
+    def warm_up(self, size: float) -> State:
+        """Adapt in growing windows, until the chains' draws are worth about `size` independent ones.
+
+        Returns the later states of these windows, end to end.
+        """
+        enough, visited = size / min(len(self.state.points), 64), [self.state]
+        while self.forgotten < enough and not self._is_spent(_WARM_UP_SHARE):
+            self.budget.show("Warming up", self.forgotten / enough)
+            states, transitions = self._tune(self._window, self._most_leapfrogs)
+            later = slice(len(states) // 3, None)
+            record = Transition(*map(torch.cat, zip(*transitions[later], strict=True)))
+            visited = [visited[-1], State(*map(torch.cat, zip(*states[later], strict=True)))]
+            self._refit(visited[-1], record.labels)
+            if self._most_leapfrogs > 8:  # the first window only finds a step size
+                self._learn_from(record, len(states))
+            self._window = min(self._window * 3 // 2, 200)
+            self._most_leapfrogs = min(2 * self._most_leapfrogs, _MAX_LEAPFROGS)
+        return State(*map(torch.cat, zip(*visited, strict=True)))
+
+    def _learn_from(self, record: Transition, num_steps: int) -> None:
+        correlation = _slowest_correlation(record)
+        acceptance = float(record.acceptance.nan_to_num(0).mean())
+        self.forgotten += num_steps * (1 - correlation) * acceptance
+        if record.diverged.float().mean() > 2 * MAX_DIVERGENT:
+            self.rejection = max(self.rejection / 2, _MIN_REJECTION)
+        if record.acceptance.isnan().float().mean() > 0.3:  # the mass lies against a wall
+            self.target.is_smooth, self.rejection = False, _ROUGH_REJECTION
+        # The slowest direction turns by acos(correlation) in one trajectory.
+        is_capped = self.duration > self._most_leapfrogs * self.step_size
+        if not is_capped and not 0.1 < correlation < 0.35:
+            growth = min(math.acos(0.2) / math.acos(min(max(correlation, -1), 0.99)), 2)
+            self.duration = max(self.duration * growth, math.pi / 2)
 
     def _refit(self, kept: State, labels: Tensor) -> None:
         size, mixture = kept.points.shape[1], self.kernel.mixture
@@ -133,22 +146,22 @@ class Chains:
 
     def sample(self, size: int, wanted: float) -> Run:
         """At least `size` draws, thinned until their effective size is as `wanted`."""
-        self.warm_up()
+        self.warm_up(_WARM_UP_SIZE)
         while True:
+            self._tune(6, _MAX_LEAPFROGS)
             run = self._run(size, wanted)
             is_final = self.rejection <= _MIN_REJECTION or self._is_spent(_WARM_UP_SHARE)
             if not run.is_divergent or is_final:
                 return run
             self.rejection = max(self.rejection / 3, _MIN_REJECTION)
             self.step_size *= 0.6
-            self._tune(6, _MAX_LEAPFROGS)
 
     def _run(self, size: int, wanted: float) -> Run:
         count = len(self.state.points)
         length = max(math.ceil(size / count), 16)
         kept: list[tuple[Tensor, Tensor, Tensor]] = []
         diverged = torch.zeros_like(self.state.values, dtype=torch.long)
-        num_steps, stride, goal = 0, 1, length
+        num_steps, stride, goal, first = 0, 1, length, self.num_gradients
         while True:
             while num_steps < goal and not (len(kept) >= 4 and self._is_spent()):
                 diverged = diverged + self._step(_MAX_LEAPFROGS if not self._is_spent() else 1).diverged
@@ -165,15 +178,19 @@ class Chains:
             checks = convergence(points, self.num_groups)
             totals = int(diverged.sum()), num_steps * count
             run = Run(points, values, flags, self.kernel.mixture, self.num_groups, checks, *totals)
-            is_enough = checks.ess >= wanted and checks.r_hat <= MAX_R_HAT
+            reached = min(checks.ess / wanted, (MAX_R_HAT - 1) / (checks.r_hat - 1 + 1e-9))
+            spent = self.num_gradients - first
+            is_hopeless = spent > self.max_gradients / 20 and reached < spent / self.max_gradients / 3
             must_retune = run.is_divergent and self.rejection > _MIN_REJECTION
-            if is_enough or self._is_spent() or (must_retune and not self._is_spent(_WARM_UP_SHARE)):
+            must_retune &= not self._is_spent(_WARM_UP_SHARE)
+            if reached >= 1 or is_hopeless or must_retune or self._is_spent():
                 return run
-            goal = math.ceil(num_steps * min(max(1.05 * wanted / (checks.ess + 1), 1.2), 2))
+            goal = math.ceil(num_steps * min(max(1.05 / (reached + 1e-9), 1.2), 2))
 
 
-def _starts(modes: Mixture, pool: Particles, count: int) -> Tensor:
-    """Points of high weight, taken from the modes in turn."""
+def starts_in(modes: Mixture, pool: Particles) -> Tensor:
+    """At least eight points of high weight, taken from the modes in turn."""
+    count = max(8, 2 ** math.ceil(math.log2(len(modes.parts))))
     labels = modes.log_joint(pool.points).argmax(1)
     possible = pool.log_weights > -math.inf
     choices = []

@@ -29,7 +29,7 @@ def convergence(draws: Tensor, num_groups: int) -> Convergence:
     ranks = ranks.reshape(draws.shape)
     bulk, folded = torch.special.ndtri(ranks), (ranks - 0.5).abs()
     tails = torch.cat([ranks < 0.05, ranks > 0.95]).to(ranks)
-    ess = effective_sizes(torch.cat([bulk, tails])).min()
+    ess = effective_sizes(torch.cat([bulk, folded, tails])).min()
     return Convergence(float(ess), float(_nested_r_hat(torch.cat([bulk, folded]), num_groups).max()))
 
 

@@ -6,19 +6,21 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from .chains import MAX_R_HAT, Chains
+from .chains import MAX_R_HAT, Chains, starts_in
 from .coupling import Coupled
 from .evidence import bridge_log_evidence
-from .gaussians import Mixture
-from .importance import Proposal, adapt, extend, is_trusted
+from .gaussians import Mixture, match_scores, standard_normal
+from .importance import Proposal, adapt, extend, is_trusted, weigh
 from .modes import Modes, distinct, find_modes
-from .optimizers import SEARCH_SHARE, measure, refit_gaussian
+from .optimizers import SEARCH_SHARE, Fit, measure, refit_gaussian, usual_rank
 from .particles import Particles, pareto_smooth, resample
 from .target import Budget, Searchable, Target
 
 MIN_ESS = 1000  # for a result to be vouched for, however few draws were asked for
-_MAX_LAYERS, _LAYER_PAIRS = 3, 200
+_MAX_LAYERS, _LAYER_PAIRS = 4, 200
 _SMALL_MISFIT = 0.1  # in nats
+_PLAIN_EFFICIENCY = 0.5  # with that and a small misfit, weights need no second opinion
+_CHECK_SIZES = 250, 1200  # independent draws of chains, for that opinion
 
 
 @dataclass(frozen=True)
@@ -50,20 +52,63 @@ def sample(target: Searchable, size: int, budget: Budget) -> Draws:
             "the model's density is zero or NaN wherever the search went; check that the data lie "
             "in the support of their sites, and have no NaN"
         )
+    if _has_steps(target, modes.fits[0]):
+        target.is_smooth = False
+    if modes.is_complete:
+        return _from_modes(target, modes, size, budget)
+    # The modes may be parts of one ridge or shell. If so, chains pass among them by themselves.
+    points, scores = (torch.cat(own) for own in zip(*((f.points, f.scores) for f in modes.fits), strict=True))
+    overall = Mixture.of([match_scores(points, scores, usual_rank(points.shape[1]))], [0.0])
+    starts = starts_in(modes.mixture, weigh(target, modes.mixture, 500))
+    with budget.share(0.7):
+        draws = _by_chains(Chains(target, overall, starts, budget, 0.3), size)
+    if not draws.problems:
+        return draws
+    draws = _from_modes(target, modes, size, budget, patience=0.03)
+    problem = "the posterior has more modes than the search could count"
+    return replace(draws, problems=(problem, *draws.problems))
+
+
+def _has_steps(target: Target, fit: Fit) -> bool:
+    """Whether the density changes over short moves by more than its gradient explains."""
+    moves = 0.03 * fit.gaussian.stretch(standard_normal(len(fit.points), fit.points))
+    before, after = (target.with_scores(points) for points in (fit.points, fit.points + moves))
+    errors = (after[0] - before[0] - ((before[1] + after[1]) * moves).sum(1) / 2).abs()
+    bends = ((after[1] - before[1]) * moves).sum(1).abs()
+    return bool(((errors > 0.02 + bends) & errors.isfinite()).float().mean() > 0.02)
+
+
+def _from_modes(target: Target, modes: Modes, size: int, budget: Budget, patience: float = 1) -> Draws:
+    is_plain = max(fit.misfit for fit in modes.fits) < _SMALL_MISFIT
     layers, modes = _straightened(target, modes, budget)
-    outer = layers[-1] if layers else target
+    outer, mixture = layers[-1] if layers else target, modes.mixture
     proposal, pool = adapt(outer, modes.fits, budget)
-    draws = by_weights(outer, proposal, pool, size, budget)
-    if draws is None:
-        # Where the result cannot be vouched for in any case, it is not worth a long wait.
-        chains = Chains(outer, modes.mixture, pool, budget, 1 if modes.is_complete else 0.05)
-        draws = _by_chains(chains, size)
-    problems = ["the posterior has more modes than the search could count"] * (not modes.is_complete)
-    labels = modes.mixture.log_joint(draws.points).argmax(1) if modes.mixture.parts[1:] else None
+    # Where draws cost next to nothing, more of them make up for the noise of resampling.
+    wanted = max(size, MIN_ESS) * (3 if target.width >= 50 else 1)
+    pool = extend(outer, proposal, pool, wanted, budget)
+    draws = by_weights(pool, size)
+    if draws is None or not is_plain or pool.efficiency < _PLAIN_EFFICIENCY:
+        chains = Chains(outer, mixture, starts_in(mixture, pool), budget, patience)
+        if draws is None or _escape(chains, proposal, pool):
+            draws = _by_chains(chains, size)
     points = draws.points
+    labels = mixture.log_joint(points).argmax(1) if mixture.parts[1:] else None
     for layer in reversed(layers):
         points = torch.cat([layer.to_inner(part)[0] for part in points.split(256)])
-    return replace(draws, points=points, modes=labels, problems=(*problems, *draws.problems))
+    return replace(draws, points=points, modes=labels)
+
+
+def _escape(chains: Chains, proposal: Proposal, pool: Particles) -> bool:
+    """Whether chains find mass where the proposal hardly goes, which no weight could show."""
+    ordered = pool.log_weights.sort(descending=True).values
+    level = ordered[int((ordered.softmax(0).cumsum(0) < 0.01).sum())]  # 1% of the mass is above it
+    for size in _CHECK_SIZES:  # a short look is noisy, so a longer one has the last word
+        visited = chains.warm_up(size)
+        log_weights = visited.values - proposal.log_prob(visited.points)
+        beyond, above = ((log_weights > own).double().mean() for own in (ordered[0], level))
+        if beyond < 0.01 and above < 0.025:
+            return False
+    return True
 
 
 def _straightened(target: Target, modes: Modes, budget: Budget) -> tuple[list[Coupled], Modes]:
@@ -81,16 +126,13 @@ def _straightened(target: Target, modes: Modes, budget: Budget) -> tuple[list[Co
             break
         others = (refit_gaussian(layer, layer.from_inner(fit.points), 12, budget) for fit in modes.fits[1:])
         layers, modes = [*layers, layer], modes._replace(fits=distinct([*fits, *others]))
-        if fits[0].elbo < before.elbo + 1:  # another layer would gain less than it costs
+        if fits[0].elbo < before.elbo + 0.5:  # another layer would gain less than it costs
             break
     return layers, modes
 
 
-def by_weights(
-    target: Target, proposal: Proposal, pool: Particles, size: int, budget: Budget
-) -> Draws | None:
+def by_weights(pool: Particles, size: int) -> Draws | None:
     """Draws resampled by Pareto-smoothed weights, or None if those cannot be trusted."""
-    pool = extend(target, proposal, pool, max(size, MIN_ESS), budget)
     if not is_trusted(pool):
         return None
     weights, pareto_k = pareto_smooth(pool.log_weights)

@@ -60,6 +60,7 @@ class Kernel:
 
     def __call__(self, state: State, step_size: float, num_steps: int) -> tuple[State, Transition]:
         state = state if self.is_single else self._jump(state)
+        state = state if self.target.is_smooth else self._hop(state)
         labels = self._labels(state.points)
         frame, count = self._frames(labels), len(labels)
         # Each chain has a step of its own, and now and then a short one that gets out of a neck.
@@ -96,6 +97,15 @@ class Kernel:
         if self.is_single:
             return self.mixture.parts[0]
         return Gaussian(*(field[labels] for field in self.stacked))
+
+    def _hop(self, state: State) -> State:
+        """A random-walk step of one coordinate, short or long, which needs no gradient."""
+        count, size = state.points.shape
+        axes = torch.randint(size, (count, 1), device=state.points.device)
+        lengths = 0.3 * 100 ** torch.rand(count, 1).to(state.points) * self.stacked.scale.amax(0)[axes]
+        points = state.points.scatter_add(1, axes, lengths * torch.randn_like(lengths))
+        proposal = State(points, *self.target.with_scores(points))
+        return state.moved(proposal, proposal.values - state.values)
 
     def _jump(self, state: State) -> State:
         whitened = self._frames(self._labels(state.points)).whiten(state.points)

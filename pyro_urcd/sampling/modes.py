@@ -54,7 +54,9 @@ def find_modes(
         # Half of the starts lie 3 to 300 deviations away, in mirrored pairs.
         radii = 3 * 100 ** torch.rand(count // 4, 1).to(frame.loc)
         offsets = frame.stretch(radii * standard_normal(count // 4, frame.loc))
-        points = torch.cat([target.starts(count // 2), frame.loc + offsets, frame.loc - offsets])
+        # One more is the mode's own mirror image, as many models are symmetric in sign.
+        around = [frame.loc + offsets, frame.loc - offsets, -frame.loc[None]]
+        points = torch.cat([target.starts(count // 2), *around])
         for steps in (15, 50):
             if len(points):
                 points, values = _climb(target, frame, points, steps, budget)

@@ -84,13 +84,13 @@ class Fit(NamedTuple):
         return (self.even_scores.std(0) * self.points.std(0)).topk(count).indices
 
 
-def _rank(size: int) -> int:
+def usual_rank(size: int) -> int:
     return size if size <= MAX_FULL else _LOW_RANK
 
 
 def measure(target: Target, gaussian: Gaussian, num_pairs: int | None = None) -> Fit:
     size = len(gaussian.loc)
-    usual = size + 16 if size <= MAX_FULL else _LOW_RANK_DRAWS // 2
+    usual = size + min(3 + target.width, 16) if size <= MAX_FULL else _LOW_RANK_DRAWS // 2
     half = standard_normal(max(num_pairs or 0, usual), gaussian.loc)
     noise = torch.stack([half, -half], 1).flatten(0, 1)
     points = gaussian.loc + gaussian.stretch(noise)
@@ -119,8 +119,10 @@ def fit_gaussian(target: Target, start: Gaussian, steps: int, budget: Budget) ->
         if level == len(_RATES) or num_flat == 2 or budget.is_spent(SEARCH_SHARE):
             break
         own = best.gaussian.scores_at(best.gaussian.whiten(best.points))
-        scores = own.lerp(best.scores, _RATES[level])
-        matched = match_scores(best.points, scores, _rank(len(start.loc)))
+        # The gradients' even part is no curvature, and would only make the Gaussian narrow.
+        odd = best.scores - best.even_scores.repeat_interleave(2, 0)
+        scores = own.lerp(odd + best.scores.mean(0), _RATES[level])
+        matched = match_scores(best.points, scores, usual_rank(len(start.loc)))
         step = matched.stretch(matched.pull_back(scores.mean(0, keepdim=True)))[0]
         trial = measure(target, matched._replace(loc=matched.loc + step))
         gain = trial.elbo - best.elbo
@@ -133,5 +135,5 @@ def fit_gaussian(target: Target, start: Gaussian, steps: int, budget: Budget) ->
 def refit_gaussian(target: Target, points: Tensor, steps: int, budget: Budget) -> Fit:
     """`fit_gaussian` from points that are typical already."""
     points = points[points.isfinite().all(1)]
-    start = match_scores(points, target.with_scores(points)[1], _rank(points.shape[1]))
+    start = match_scores(points, target.with_scores(points)[1], usual_rank(points.shape[1]))
     return fit_gaussian(target, start, steps, budget)

@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Protocol, Self
 
 from torch import Tensor
@@ -43,9 +45,10 @@ class Budget:
     """A deadline, and a progress bar that appears after half a second."""
 
     def __init__(self, max_time: float | None = None, progress: bool | None = False) -> None:
-        if max_time is not None and not max_time > 0:
-            raise ValueError(f"max_time must be a positive number of seconds, got {max_time!r}")
-        self._start, self._seconds = time.monotonic(), max_time or math.inf
+        if max_time is not None and not max_time >= 0:
+            raise ValueError(f"max_time must be a number of seconds, got {max_time!r}")
+        self._start = time.monotonic()
+        self._seconds = math.inf if max_time is None else max_time
         disable = None if progress is None else not progress
         layout = "{l_bar}{bar}| {elapsed}"
         delay = 0 if progress else 0.5
@@ -63,6 +66,15 @@ class Budget:
         """Whether this share of the time has passed."""
         self._bar.update(0)
         return time.monotonic() - self._start > share * self._seconds
+
+    @contextmanager
+    def share(self, share: float) -> Iterator[None]:
+        """Within it, only this share of the time counts as the whole."""
+        seconds, self._seconds = self._seconds, share * self._seconds
+        try:
+            yield
+        finally:
+            self._seconds = seconds
 
     def show(self, stage: str, done: float = 0.0) -> None:
         self._bar.set_description_str(stage, refresh=False)

@@ -11,9 +11,9 @@ from torch import Tensor
 from ...model import LogJoint
 from ...model.target import ModelTarget
 from ...sampling.em import HIGH_DIMENSION
-from ...sampling.engine import by_weights
+from ...sampling.engine import MIN_ESS, Draws, by_weights
 from ...sampling.gaussians import Mixture, match_moments
-from ...sampling.importance import weigh
+from ...sampling.importance import extend, weigh
 from ...sampling.target import Budget
 from ..exact import from_density, result_of
 from ..results import Posterior
@@ -70,8 +70,13 @@ def corrected(
     target = ModelTarget(joint)
     pool = weigh(target, proposal, _PILOT if joint.space.size <= HIGH_DIMENSION else _PILOT // 4)
     target.width = max(joint.runner.chunk_size // 10, 1)
-    if (draws := by_weights(target, proposal, pool, size, budget)) is not None:
+    pool = extend(target, proposal, pool, max(size, MIN_ESS), budget)
+    if (draws := by_weights(pool, size)) is not None:
         return result_of(joint, draws, derived)
+    if budget.is_spent():
+        problem = f"weights have an effective size of {pool.ess:.0f}, so the draws are uncorrected"
+        points = NetworkProposal(law, scaling, False).sample(size)
+        return result_of(joint, Draws(points, "network", (problem,)), derived)
     best = pool.points[pool.log_weights.topk(32).indices]
     guesses = joint.decode(torch.cat([best, pool.points[:96]]))[0]
     model = joint.model.at(joint.call, joint.given)

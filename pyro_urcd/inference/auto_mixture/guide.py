@@ -23,7 +23,7 @@ from ...execution.vmap import Values
 from ...model import BoundModel, LatentSpace, LogJoint, ModelStructure
 from ...model.call import Call, Model, leaves, parameter_names
 from ...model.handler import Handler, is_improper
-from ...model.tracing import origin_of
+from ...model.tracing import Tracer, origin_of
 from ...sampling.gaussians import LOW_RANK, MAX_FULL, Mixture
 from ...seeding import seeded
 from ..deltas import declare
@@ -131,7 +131,7 @@ class AutoMixture(AutoContinuous):
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
         model, encoders = self._given
-        AutoGuide._setup_prototype(self, *args, **kwargs)
+        internals.trace_prototype(self, args, kwargs)
         self._names = parameter_names(model, 64)
         call, sites = self.bind(args, kwargs), dict(self.prototype_trace.iter_stochastic_nodes())
         sites = {name: site for name, site in sites.items() if not site["infer"].get("enumerate")}
@@ -200,7 +200,7 @@ class AutoMixture(AutoContinuous):
         del self.mixture
         self.mixture = GlobalMixture(start, is_settled, tag)
         self.mixture.state[1] = self._digest(model.call) if self.recorded is None else -1
-        self._rows_per_batch = _rows_per_batch(model) if self._joints else 1
+        self._has_subsamples = bool(self._joints) and _subsamples(model)
 
     def _tempering(self) -> float:
         """The power of the density that the ELBO aims at, if the guide is scaled like its model."""
@@ -308,10 +308,11 @@ class AutoMixture(AutoContinuous):
         if not self._joints:
             return _pathwise(mixture)
         is_settled, surrogate = self.mixture.relative, 0.0
-        # A subsample's noise would swamp the modes' masses, so they are scored on all the data.
-        period = max(_SCORE_EVERY, self._rows_per_batch) if is_settled else _SCORE_EVERY
-        if self.num_steps % period == 0 and self.num_components > 1:
-            joint, power = self._joint(call, self._space, not is_settled), self._tempering()
+        if is_settled and self._has_subsamples:
+            # The search found the masses on all the data. A subsample's noise would swamp them.
+            return Scored(mixture, frozen, torch.zeros(()))
+        if self.num_steps % _SCORE_EVERY == 0 and self.num_components > 1:
+            joint, power = self._joint(call, self._space), self._tempering()
             self._elbos, surrogate = score_components(
                 mixture, frozen, lambda points: power * joint(points), not is_settled
             )
@@ -333,8 +334,8 @@ class AutoMixture(AutoContinuous):
             mixture, frozen, weight_gain(mixture, elbos, self.num_steps / 100) + surrogate
         )
 
-    def _joint(self, call: Call, space: LatentSpace, subsampled: bool = True) -> LogJoint:
-        return self._joints[space].at(call, self._other_latents(call), subsampled)
+    def _joint(self, call: Call, space: LatentSpace) -> LogJoint:
+        return self._joints[space].at(call, self._other_latents(call), subsampled=True)
 
     def get_base_dist(self) -> Any:
         """Standard normal noise, which `get_transform` maps to `get_posterior`."""
@@ -404,15 +405,11 @@ def _declare(
     return {n: declare(n, space.sites[n], v, -log_jacobians[n], plates) for n, v in values.items()}
 
 
-def _rows_per_batch(model: BoundModel) -> int:
-    """How many of the model's own subsamples make up its data."""
-    if not any(site.is_scaled for site in model.structure.sites.values()):
-        return 1
+def _subsamples(model: BoundModel) -> bool:
+    """Whether the model draws subsamples of its data."""
     latents = {name: model.example[name] for name in model.structure.names("latent")}
     with model.running():
-        terms = model.run(latents, minibatches=None, scored=None).terms.values()
-    frames = [f for term in terms for f in term.frames if f.name not in model.structure.minibatches]
-    return max([1, *((f.full_size or f.size) // f.size for f in frames if f.size > 0)])
+        return bool(Tracer(latents, None).run(model.function, model.call).subsamples)
 
 
 def _pathwise(mixture: Any) -> GaussianMixture:

@@ -36,7 +36,7 @@ def stored_sites(guide: str, structure: ModelStructure, latents: list[str]) -> l
 def shared(name: str, tensor: Tensor) -> Tensor:
     """The store's untrained entry of this name; a new one is this tensor."""
     with internals.no_handlers():
-        return pyro.param(name, tensor.detach()).detach()
+        return pyro.param(name, lambda: nn.Parameter(tensor.detach())).detach()
 
 
 def register(name: str, encoder: nn.Module, family: nn.Module) -> None:
