@@ -143,7 +143,7 @@ def _add_peaks(
 ) -> None:
     """Fit a Gaussian at each distinct point, highest first."""
     idle, size = 0, points.shape[1]
-    while len(points) and idle < _MAX_IDLE_FITS and not budget.is_spent(SEARCH_SHARE):
+    while len(points) and idle < min(target.width + 1, _MAX_IDLE_FITS) and not budget.is_spent(SEARCH_SHARE):
         fits, top = _heaviest(peaks), values.argmax()
         # A mode that is twenty times as wide in every direction still has its mass above this.
         if len(fits) >= most or values[top] < max(p.value for p in peaks) - 20 - 3 * size:

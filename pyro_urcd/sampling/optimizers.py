@@ -12,6 +12,7 @@ from .target import Budget, Target
 
 _MEMORY = 10
 _MAX_HUBS = 4
+_FEW_STEPS, _LARGE_MISFIT = 3, 30.0
 _RATES = 1.0, 0.9, 0.5, 0.15, 0.03  # tried in turn, until a step of `fit_gaussian` gains
 _LOW_RANK, _LOW_RANK_DRAWS = 16, 128
 SEARCH_SHARE = 0.4  # of the time, for all that comes before sampling
@@ -115,7 +116,11 @@ def fit_gaussian(target: Target, start: Gaussian, steps: int, budget: Budget) ->
         if best.elbo == -math.inf:
             best = measure(target, best.gaussian._replace(scale=best.gaussian.scale / 30))
     level, num_flat = 0, 0
-    for _ in range(steps):
+    for step in range(steps):
+        # In many dimensions and far from a Gaussian, many cheap steps do more than a few good ones.
+        if len(start.loc) > MAX_FULL and step == _FEW_STEPS and best.misfit > _LARGE_MISFIT:
+            found = measure(target, _natural_gradient(target, best.gaussian, 3 * steps, budget))
+            return max(best, found, key=lambda fit: fit.elbo)
         if level == len(_RATES) or num_flat == 2 or budget.is_spent(SEARCH_SHARE):
             break
         own = best.gaussian.scores_at(best.gaussian.whiten(best.points))
@@ -123,13 +128,30 @@ def fit_gaussian(target: Target, start: Gaussian, steps: int, budget: Budget) ->
         odd = best.scores - best.even_scores.repeat_interleave(2, 0)
         scores = own.lerp(odd + best.scores.mean(0), _RATES[level])
         matched = match_scores(best.points, scores, usual_rank(len(start.loc)))
-        step = matched.stretch(matched.pull_back(scores.mean(0, keepdim=True)))[0]
-        trial = measure(target, matched._replace(loc=matched.loc + step))
+        move = matched.stretch(matched.pull_back(scores.mean(0, keepdim=True)))[0]
+        trial = measure(target, matched._replace(loc=matched.loc + move))
         gain = trial.elbo - best.elbo
         error = min(2 * (best.misfit / len(best.points)) ** 0.5, 0.3) + 0.02
         num_flat = num_flat + 1 if abs(gain) < error else 0
         best, level = (trial, max(level - 1, 0)) if gain > -error else (best, level + 1)
     return best
+
+
+def _natural_gradient(target: Target, gaussian: Gaussian, steps: int, budget: Budget) -> Gaussian:
+    """Mean-field steps on the ELBO, by the "sticking the landing" gradient (Roeder et al., 2017)."""
+    loc, scale = gaussian.loc, gaussian.scale
+    for step in range(steps):
+        half = standard_normal(4, loc)
+        noise = torch.cat([half, -half])
+        values, scores = target.with_scores(loc + scale * noise)
+        pull = torch.where(values.isfinite()[:, None], scale * scores + noise, -noise)
+        rate = 0.4 * min(1, 2 * (1 - step / steps))
+        move = rate * pull.mean(0)
+        loc = loc + scale * move / move.abs().max().clamp(min=1)
+        scale = scale * (rate * (pull * noise).mean(0) / 2).clamp(-0.3, 0.3).exp()
+        if budget.is_spent(SEARCH_SHARE):
+            break
+    return Gaussian.diagonal(loc, scale)
 
 
 def refit_gaussian(target: Target, points: Tensor, steps: int, budget: Budget) -> Fit:
