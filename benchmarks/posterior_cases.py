@@ -49,7 +49,9 @@ def two_modes(size, second_scale=1.0, first=0.0):
     """Weights 0.2 and 0.8, at `first` and 40 deviations further, in a random direction."""
     direction = torch.nn.functional.normalize(torch.randn(size), dim=0)
     scales = torch.tensor([[1.0], [second_scale]])
-    parts = dist.Normal(torch.stack([first * direction, (first + 40) * direction]), scales).to_event(1)
+    parts = dist.Normal(
+        torch.stack([first * direction, (first + 40) * direction]), scales
+    ).to_event(1)
     law = dist.MixtureSameFamily(dist.Categorical(torch.tensor([0.2, 0.8])), parts)
     return by_density(law.log_prob, law.sample((SIZE,)))
 
@@ -108,7 +110,9 @@ def banana():
     def log_density(z):
         return law.log_prob(torch.stack([z[0] / a, a * (z[1] - b * ((z[0] / a) ** 2 + a**2))]))
 
-    return by_density(log_density, torch.stack([a * u[:, 0], u[:, 1] / a + b * (u[:, 0] ** 2 + a**2)], 1))
+    return by_density(
+        log_density, torch.stack([a * u[:, 0], u[:, 1] / a + b * (u[:, 0] ** 2 + a**2)], 1)
+    )
 
 
 def funnel(size):
@@ -155,7 +159,9 @@ def frequency():
     y = torch.sin(7.3 * t + 1) + 0.5 * torch.randn(60)
 
     def model():
-        omega, phase = (pyro.sample(n, dist.Uniform(0.0, top)) for n, top in [("omega", 20), ("phase", 3)])
+        omega, phase = (
+            pyro.sample(n, dist.Uniform(0.0, top)) for n, top in [("omega", 20), ("phase", 3)]
+        )
         pyro.sample("y", dist.Normal(torch.sin(omega * t + phase), 0.5).to_event(1), obs=y)
 
     def log_density(omega, phase):
@@ -179,7 +185,10 @@ def change_point():
     shape = 1 + torch.stack([y.cumsum(0), y.sum() - y.cumsum(0)], 1).double()
     rate = 0.05 + torch.stack([before, 70 - before], 1).double()
     cell = torch.multinomial((shape.lgamma() - shape * rate.log()).sum(1).softmax(0), SIZE, True)
-    return Case(model, {"day": cell + torch.rand(SIZE), "rates": dist.Gamma(shape[cell], rate[cell]).sample()})
+    return Case(
+        model,
+        {"day": cell + torch.rand(SIZE), "rates": dist.Gamma(shape[cell], rate[cell]).sample()},
+    )
 
 
 def population():
@@ -236,7 +245,9 @@ def few_groups(count, noise, centred):
         data = dist.Normal(mu[:, None], (tau[:, None] ** 2 + noise**2).sqrt()).log_prob(y).sum(1)
         return data + dist.Normal(0, 3.0).log_prob(mu) + dist.HalfNormal(1.0).log_prob(tau)
 
-    draws, total = on_grid(log_density, torch.linspace(-3, 5, 600), torch.linspace(0.0025, 3.9975, 800))
+    draws, total = on_grid(
+        log_density, torch.linspace(-3, 5, 600), torch.linspace(0.0025, 3.9975, 800)
+    )
     return Case(model, {"mu": draws[:, 0], "tau": draws[:, 1]}, total)
 
 
@@ -253,7 +264,9 @@ def network(hidden):
 
 
 def partial(function, *args):
-    return f"{function.__name__} {' '.join(map(str, args))}".strip(), functools.partial(function, *args)
+    return f"{function.__name__} {' '.join(map(str, args))}".strip(), functools.partial(
+        function, *args
+    )
 
 
 CASES = dict(
@@ -269,7 +282,11 @@ CASES = dict(
         partial(change_point),
         partial(population),
         partial(random_walk, 60),
-        *(partial(few_groups, *own, centred) for own in [(8, 0.05), (100, 0.05), (100, 2.0)] for centred in (True, False)),
+        *(
+            partial(few_groups, *own, centred)
+            for own in [(8, 0.05), (100, 0.05), (100, 2.0)]
+            for centred in (True, False)
+        ),
         *(partial(network, hidden) for hidden in (2, 8)),
     ]
 )

@@ -104,22 +104,28 @@ def binary(group, x, y):
 
 
 def run(name, data, dense, num_draws):
-    model = globals()[posterior_data.kind(name)]
+    """The usual call; then its two loops again, compiled beforehand, to see what they cost."""
 
-    def timed(seed):
+    def model():
+        globals()[posterior_data.kind(name)](*data)
+
+    start, warm_up = time.perf_counter(), posterior_data.WARM_UP
+    kernel = NUTS(model, dense_mass=dense)
+    mcmc = MCMC(kernel, num_warmup=warm_up, num_samples=num_draws, progress_bar=False)
+    mcmc.run(jax.random.key(0))
+    draws = {site: np.asarray(value) for site, value in mcmc.get_samples().items()}
+    total, times = time.perf_counter() - start, {}
+
+    def advance(state, count):
+        return jax.lax.fori_loop(0, count, lambda _, own: kernel.sample(own, (), {}), state)
+
+    state = kernel.init(jax.random.key(0), warm_up, None, (), {})
+    loop = jax.jit(advance).lower(state, 1).compile()
+    for stage, count in (("warm-up", warm_up), ("sampling", num_draws)):
         start = time.perf_counter()
-        mcmc.run(jax.random.key(seed))
-        draws = {name: np.asarray(value) for name, value in mcmc.get_samples().items()}
-        return draws, time.perf_counter() - start
-
-    kernel = NUTS(lambda: model(*data), dense_mass=dense)
-    mcmc = MCMC(
-        kernel, num_warmup=posterior_data.WARM_UP, num_samples=num_draws, progress_bar=False
-    )
-    (draws, total), (_, warm) = timed(0), timed(0)
-    mcmc.post_warmup_state = mcmc.last_state
-    sampling = min(timed(1)[1], timed(1)[1], warm)
-    return draws, {"compiling": max(total - warm, 0), "warm-up": min(warm, total) - sampling, "sampling": sampling}
+        state = jax.block_until_ready(loop(state, count))
+        times[stage] = time.perf_counter() - start
+    return draws, {"compiling": total - sum(times.values()), **times}
 
 
 if __name__ == "__main__":

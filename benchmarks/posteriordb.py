@@ -85,6 +85,10 @@ def garch(y, sigma1):
     alpha0 = pyro.sample("alpha0", flat(constraints.positive))
     alpha1 = pyro.sample("alpha1", flat(constraints.unit_interval))
     beta1 = pyro.sample("beta1", flat(constraints.interval(0.0, 1 - alpha1)))
+    observe_garch(y, sigma1, mu, alpha0, alpha1, beta1)
+
+
+def observe_garch(y, sigma1, mu, alpha0, alpha1, beta1):
     variances = [sigma1**2]
     for shock in alpha0 + alpha1 * (y[:-1] - mu) ** 2:
         variances.append(shock + beta1 * variances[-1])
@@ -142,9 +146,13 @@ MODELS = {
 SMALL = list(MODELS)[:4]
 
 
-def arguments(folder, name):
-    tensors = map(torch.as_tensor, posterior_data.read(folder, name))
+def as_tensors(arrays):
+    tensors = map(torch.as_tensor, arrays)
     return [own.float() if own.is_floating_point() else own for own in tensors]
+
+
+def arguments(folder, name):
+    return as_tensors(posterior_data.read(folder, name))
 
 
 def load(folder, name):

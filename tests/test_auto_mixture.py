@@ -267,7 +267,6 @@ def test_guides_for_other_sites_keep_apart():
     assert first.median()["a"].item() == pytest.approx(5, abs=0.05)
 
 
-
 def test_a_bug_in_one_branch_is_raised():
     def model():
         z = pyro.sample("z", dist.Normal(1.2, 1.0))

@@ -2,7 +2,6 @@ import copy
 import itertools
 import math
 import pickle
-import time
 
 import arviz as az
 import numpy as np
@@ -14,7 +13,7 @@ import scipy.stats
 import torch
 from pyro import poutine
 from pyro.distributions import constraints
-from pyro.infer import MCMC, NUTS, SVI, Predictive, Trace_ELBO
+from pyro.infer import MCMC, NUTS, SVI, Trace_ELBO
 from pyro.infer.autoguide import AutoDelta, AutoNormal
 from pyro.infer.reparam import LocScaleReparam, NeuTraReparam
 from pyro.nn import PyroModule, PyroSample
@@ -109,7 +108,18 @@ def conditioned(y):
 
 @pytest.mark.parametrize(
     "model",
-    [plain, subsampled, with_factor, masked, with_gaps, with_branch, through_numpy, in_place, through_a_layer, conditioned],
+    [
+        plain,
+        subsampled,
+        with_factor,
+        masked,
+        with_gaps,
+        with_branch,
+        through_numpy,
+        in_place,
+        through_a_layer,
+        conditioned,
+    ],
 )
 def test_one_posterior_written_in_many_ways(model):
     post = urcd.posterior(model, Y, num_samples=1000, seed=0)
@@ -179,14 +189,18 @@ def test_a_badly_scaled_regression_with_flat_priors():
 @pytest.mark.parametrize("part", [dist.Normal, dist.Laplace])
 def test_far_modes_have_their_weights(size, part):
     loc = torch.tensor([[0.0], [40 / size**0.5]]).expand(2, size)
-    law = dist.MixtureSameFamily(dist.Categorical(torch.tensor([0.2, 0.8])), part(loc, 1.0).to_event(1))
+    law = dist.MixtureSameFamily(
+        dist.Categorical(torch.tensor([0.2, 0.8])), part(loc, 1.0).to_event(1)
+    )
 
     def model():
         pyro.factor("density", law.log_prob(flat("z", constraints.real, size)))
 
     post = urcd.posterior(model, seed=0)
     assert post.reliable
-    assert (post.samples["z"].sum(1) > 20 * size**0.5).float().mean() == pytest.approx(0.8, abs=0.035)
+    assert (post.samples["z"].sum(1) > 20 * size**0.5).float().mean() == pytest.approx(
+        0.8, abs=0.035
+    )
     assert (post.log_prob(post.samples) - law.log_prob(post.samples["z"])).mean().abs() < 0.1 * size
 
 
@@ -200,7 +214,9 @@ def test_skewed_latents_need_chains_and_have_an_evidence():
     post = urcd.posterior(model, seed=0)
     assert (post.method, post.reliable, post.pareto_k) == ("chains", True, None)
     assert_moments(post.samples["rate"], (1 + y) / 1.5, (1 + y).sqrt() / 1.5, 0.15)
-    assert post.log_evidence == pytest.approx(dist.GammaPoisson(1.0, 0.5).log_prob(y).sum().item(), abs=0.15)
+    assert post.log_evidence == pytest.approx(
+        dist.GammaPoisson(1.0, 0.5).log_prob(y).sum().item(), abs=0.15
+    )
     export = urcd.to_arviz(post, num_samples=10)
     assert export["posterior"]["rate"].shape == (8, 500, 50)
     assert export["sample_stats"]["diverging"].sum() <= post.divergences
@@ -246,11 +262,18 @@ def test_supports_that_move_and_lags():
         return (data - top.log()).where(slope < top, -torch.inf)
 
     post = urcd.posterior(model, Y, seed=0)
-    assert_on_grid(post, log_density, top=torch.linspace(0.004, 2, 500), slope=torch.linspace(0.002, 1.998, 500))
+    assert_on_grid(
+        post,
+        log_density,
+        top=torch.linspace(0.004, 2, 500),
+        slope=torch.linspace(0.002, 1.998, 500),
+    )
     draws = urcd.simulate(model, Y, guide=post.guide, num_samples=4000, roles={"y": "fixed"})
     assert (draws["slope"] < draws["top"]).all()
     assert_moments(draws["slope"], post.samples["slope"].mean(), post.samples["slope"].std())
-    assert post.guide.median()["slope"].item() == pytest.approx(post.samples["slope"].median().item(), abs=0.05)
+    assert post.guide.median()["slope"].item() == pytest.approx(
+        post.samples["slope"].median().item(), abs=0.05
+    )
     assert post.log_prob({"top": 0.5, "slope": [0.2, 0.7]}).isinf().tolist() == [False, True]
 
 
@@ -260,7 +283,9 @@ def test_a_wall_that_the_data_set():
         pyro.sample("y", dist.Uniform(-1.0, top).expand([6]).to_event(1), obs=y)
 
     axis = torch.linspace(2.002, 30, 7000)
-    assert_on_grid(urcd.posterior(model, Y, seed=0), lambda t: -t / 10 - 6 * (t + 1).log(), top=axis)
+    assert_on_grid(
+        urcd.posterior(model, Y, seed=0), lambda t: -t / 10 - 6 * (t + 1).log(), top=axis
+    )
 
 
 def clusters(y):
@@ -279,10 +304,14 @@ def assert_clusters(post, y):
         return parts(shift).logsumexp(2).sum(1) + dist.Normal(0, 1.0).log_prob(shift)
 
     axis = torch.linspace(-3, 3, 1000)
-    assert post.log_evidence == pytest.approx(assert_on_grid(post, log_density, shift=axis), abs=0.08)
+    assert post.log_evidence == pytest.approx(
+        assert_on_grid(post, log_density, shift=axis), abs=0.08
+    )
     chances = log_density(axis).softmax(0) @ parts(axis).softmax(2)[..., 1]
     assert (post.samples["k"].mean(0) - chances).abs().max() < 0.06
-    assert torch.allclose(post.samples["centre"], post.samples["shift"][:, None] + 2 * post.samples["k"], atol=1e-5)
+    assert torch.allclose(
+        post.samples["centre"], post.samples["shift"][:, None] + 2 * post.samples["k"], atol=1e-5
+    )
 
 
 def test_discrete_latents_are_summed_out_and_drawn():
@@ -316,7 +345,10 @@ def test_only_discrete_latents():
         k = pyro.sample("k", dist.Categorical(torch.tensor([0.2, 0.3, 0.5])))
         pyro.sample("y", dist.Normal(1.0 * k, 1.0), obs=torch.tensor(0.0))
 
-    joint = torch.tensor([0.2, 0.3, 0.5]) * dist.Normal(torch.arange(3.0), 1.0).log_prob(torch.zeros(())).exp()
+    joint = (
+        torch.tensor([0.2, 0.3, 0.5])
+        * dist.Normal(torch.arange(3.0), 1.0).log_prob(torch.zeros(())).exp()
+    )
     post = urcd.posterior(model, seed=0)
     assert post.log_evidence == pytest.approx(joint.sum().log().item(), abs=1e-5)
     assert torch.allclose(post.samples["k"].bincount() / 4000, joint / joint.sum(), atol=0.04)
@@ -383,7 +415,9 @@ def test_the_fitted_guide_is_an_ordinary_one(tmp_path):
     trace = poutine.trace(guide).get_trace(Y)
     point = {name: trace.nodes[name]["value"].detach() for name in ("mu", "scale")}
     assert post.log_prob(point).item() == pytest.approx(trace.log_prob_sum().item(), abs=1e-3)
-    mu, scale = torch.meshgrid(torch.linspace(-3, 4, 200), torch.linspace(0.01, 5, 200), indexing="ij")
+    mu, scale = torch.meshgrid(
+        torch.linspace(-3, 4, 200), torch.linspace(0.01, 5, 200), indexing="ij"
+    )
     assert post.log_prob({"mu": mu, "scale": scale}).exp().mean() * 35 == pytest.approx(1, abs=0.02)
     urcd.save(guide, tmp_path / "guide")
     assert urcd.load(tmp_path / "guide", model=scaled).median() == guide.median()
@@ -413,7 +447,9 @@ def test_amortized_results_have_densities():
     guide = urcd.amortize(plain, Y, steps=30, seed=0)
     exact, axis = guide.posterior(Y, seed=0), torch.linspace(-4, 5, 900)
     near = MEAN + DEVIATION * torch.tensor([-1.0, 0.0, 1.0])
-    assert torch.allclose(exact.log_prob({"mu": near}), dist.Normal(MEAN, DEVIATION).log_prob(near), atol=0.12)
+    assert torch.allclose(
+        exact.log_prob({"mu": near}), dist.Normal(MEAN, DEVIATION).log_prob(near), atol=0.12
+    )
     assert exact.guide.median()["mu"] == pytest.approx(MEAN, abs=0.04)
     raw = guide.posterior(Y, correct=False, seed=0)
     masses = raw.log_prob({"mu": axis}).exp() * 0.01

@@ -111,8 +111,12 @@ class _Algebra:
         compact = self._compact(tensor)
         long = [size for size in shape if size != 1]
         if compact is not tensor and long == [size for size in tensor.shape if size != 1]:
-            own = iter([c for c, size in zip(compact.shape, tensor.shape, strict=True) if size != 1])
-            return self._expand(self._reshape(compact, [n if n == 1 else next(own) for n in shape]), shape)
+            own = iter(
+                [c for c, size in zip(compact.shape, tensor.shape, strict=True) if size != 1]
+            )
+            return self._expand(
+                self._reshape(compact, [n if n == 1 else next(own) for n in shape]), shape
+            )
         first = self.reshapes.get(id(tensor), (tensor, tensor))[1]
         if first.shape == tuple(shape):
             return first

@@ -5,4 +5,11 @@ from .auto_mixture import AutoMixture, sample_by_component
 from .exact import posterior
 from .results import Posterior
 
-__all__ = ["AmortizedGuide", "AutoMixture", "Posterior", "amortize", "posterior", "sample_by_component"]
+__all__ = [
+    "AmortizedGuide",
+    "AutoMixture",
+    "Posterior",
+    "amortize",
+    "posterior",
+    "sample_by_component",
+]

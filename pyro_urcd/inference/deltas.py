@@ -31,6 +31,4 @@ def declare(
     with ExitStack() as stack:
         for plate in site.plates:
             stack.enter_context(plates[plate])
-        return pyro.sample(
-            name, _Stated(value, log_density, site.event_dim, validate_args=False)
-        )
+        return pyro.sample(name, _Stated(value, log_density, site.event_dim, validate_args=False))

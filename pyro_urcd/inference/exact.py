@@ -14,7 +14,6 @@ from ..execution.vmap import Values
 from ..model import BoundModel, LatentSpace, LogJoint
 from ..model.call import Call, Model
 from ..model.centring import RescaledSpace
-from ..model.describing import with_roles
 from ..model.enumeration import summable
 from ..model.handler import RETURN, support_of
 from ..model.target import ModelTarget
@@ -109,7 +108,9 @@ def _refuse_unsupported(model: BoundModel, size: int) -> None:
     latents = structure.names("latent")
     if not latents:
         raise ValueError("the model has no latent site to infer")
-    if unscored := [n for n in structure.names("latent", "observed") if not structure.sites[n].has_density]:
+    if unscored := [
+        n for n in structure.names("latent", "observed") if not structure.sites[n].has_density
+    ]:
         raise ValueError(
             f"the model has no density at {unscored[:5]}; amortize can learn from its simulations"
         )
@@ -118,7 +119,11 @@ def _refuse_unsupported(model: BoundModel, size: int) -> None:
             f"num_samples={size} draws would hold {total} numbers, and the limit is {_MAX_NUMBERS}"
         )
     for name in structure.names("observed", "fixed"):
-        site, value, support = structure.sites[name], model.example[name], support_of(model.laws[name])
+        site, value, support = (
+            structure.sites[name],
+            model.example[name],
+            support_of(model.laws[name]),
+        )
         if site.is_masked or site.observes_draws:
             continue
         if value.isnan().any():
@@ -128,7 +133,12 @@ def _refuse_unsupported(model: BoundModel, size: int) -> None:
 
 
 def from_density(
-    model: BoundModel, data: Values, guesses: Values, derived: Sequence[str], size: int, budget: Budget
+    model: BoundModel,
+    data: Values,
+    guesses: Values,
+    derived: Sequence[str],
+    size: int,
+    budget: Budget,
 ) -> Posterior:
     """The engine's answer at the model's call, with the observed sites in `data` set.
 
@@ -158,7 +168,9 @@ def result_of(joint: LogJoint, draws: Draws, derived: Sequence[str]) -> Posterio
     samples = {}
     for name in [*model.structure.names("latent"), *derived]:
         if name in values:
-            is_narrow = values[name].is_floating_point() and model.example[name].dtype != torch.float64
+            is_narrow = (
+                values[name].is_floating_point() and model.example[name].dtype != torch.float64
+            )
             samples[name] = narrow_columns(values[name]) if is_narrow else values[name]
     if any(site.is_improper for site in model.structure.sites.values()):
         figures["log_evidence"] = None

@@ -89,7 +89,11 @@ class Posterior:
         fitted = self._fitted
         latents, batch = read_values(fitted.joint.space, values)
         log_density = (self.network or fitted.log_prob)(latents)
-        return log_density.nan_to_num(-torch.inf, -torch.inf, -torch.inf).reshape(batch).to(torch.get_default_dtype())
+        return (
+            log_density.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+            .reshape(batch)
+            .to(torch.get_default_dtype())
+        )
 
     def __repr__(self) -> str:
         shapes = [f"{name!r}: {tuple(value.shape)}" for name, value in self.samples.items()]

@@ -42,7 +42,10 @@ class _Rescaled:
         return ((value.log() if self.is_positive else value) - self.loc) / self.scale
 
     def decode(self, free: Tensor) -> tuple[Tensor, Tensor]:
-        value, terms = self.loc + self.scale * free, _resolved_log(self.scale, self.loc).expand(free.shape)
+        value, terms = (
+            self.loc + self.scale * free,
+            _resolved_log(self.scale, self.loc).expand(free.shape),
+        )
         return (value.exp(), terms + value) if self.is_positive else (value, terms)
 
     def residual(self, free: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:

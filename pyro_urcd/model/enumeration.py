@@ -69,7 +69,9 @@ def summable(model: BoundModel, data: Values) -> list[str]:
     return names
 
 
-def draw_given_data(model: BoundModel, given: Values, names: Collection[str], call: Call | None = None) -> Values:
+def draw_given_data(
+    model: BoundModel, given: Values, names: Collection[str], call: Call | None = None
+) -> Values:
     """One draw of discrete latents from `p(names | given, data)`."""
     run = infer_discrete(model.run, first_available_dim=-1 - model.structure.plate_nesting)
     try:

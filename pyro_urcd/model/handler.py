@@ -195,7 +195,9 @@ def without_gaps(msg: Message) -> Tensor:
         return value
     hidden = ~mask[(..., *[None] * len(fn.event_shape))]
     filler = value.detach().nan_to_num(-torch.inf).max().nan_to_num(neginf=1)
-    return value if hidden.dim() > value.dim() else torch.where(hidden & value.isnan(), filler, value)
+    return (
+        value if hidden.dim() > value.dim() else torch.where(hidden & value.isnan(), filler, value)
+    )
 
 
 def _log_prob(fn: TorchDistribution, value: Tensor) -> Tensor:

@@ -142,7 +142,9 @@ class LogJoint:
     def encode(self, values: Values) -> Tensor:
         """Stacked latents as vectors."""
         if self.is_double:
-            values = {n: own.double() if own.is_floating_point() else own for n, own in values.items()}
+            values = {
+                n: own.double() if own.is_floating_point() else own for n, own in values.items()
+            }
         if self.space.is_static:
             vectors = self.space.encode(values)
             return vectors.double() if self.is_double else vectors
@@ -164,7 +166,9 @@ class LogJoint:
         def run(inputs: Values) -> Values:
             result: Values = {}
             options = self._options(last=list(self.space.sites)[-1])
-            options["convert"] = lambda n, fn, v: convert(n, fn, inputs, result) if n in inputs else v
+            options["convert"] = lambda n, fn, v: (
+                convert(n, fn, inputs, result) if n in inputs else v
+            )
             self.model.run(inputs | self.given, **options)
             return result
 
@@ -187,7 +191,9 @@ class LogJoint:
             given = inputs | self.given
             return draw_given_data(self.model, given, self.summed, call=self.call)
 
-        return self._map("summed", run, latents or {_TOTAL: torch.zeros(size)}) if self.summed else {}
+        return (
+            self._map("summed", run, latents or {_TOTAL: torch.zeros(size)}) if self.summed else {}
+        )
 
     def draw_prior(self, fallback: Tensor) -> Tensor:
         """A draw of the prior for each row of `fallback`, which serves latents with flat priors."""

@@ -38,7 +38,12 @@ class LatentSpace:
     """
 
     def __init__(
-        self, model: BoundModel, names: Iterable[str], soft_box: bool = False, bumps: bool = True, row_dims: int = 0
+        self,
+        model: BoundModel,
+        names: Iterable[str],
+        soft_box: bool = False,
+        bumps: bool = True,
+        row_dims: int = 0,
     ) -> None:
         self.sites = {name: model.structure.sites[name] for name in names}
         self.soft_box, self.bumps = soft_box, bumps
@@ -128,6 +133,8 @@ def _unused_entries(model: BoundModel, sites: Mapping[str, Site]) -> Values:
             rows = hidden[(..., *[None] * sites[name].event_dim)]
             moved = torch.where(rows, first.laws[name].sample(), latents[name])
             terms = model.run(latents | {name: moved}, scored=None).terms
-            if all(are_equal(terms[k].weighted(), own.weighted()) for k, own in first.terms.items()):
+            if all(
+                are_equal(terms[k].weighted(), own.weighted()) for k, own in first.terms.items()
+            ):
                 found[name] = hidden
     return found

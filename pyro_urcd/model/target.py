@@ -12,7 +12,7 @@ from ..execution.vmap import Values
 from .centring import RescaledSpace
 from .joint import LogJoint
 
-_PRIMES = 3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43
+_PRIMES = 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43
 _NUM_PROBES = 4
 _STEP_COST = 2000  # an operation's fixed cost, in elements
 _SAMPLER_STEPS = 80  # the operations that a sampler adds to each gradient
@@ -31,7 +31,9 @@ class ModelTarget:
         tempering: A power to which the density is raised.
     """
 
-    def __init__(self, joint: LogJoint, guesses: Values | None = None, tempering: float = 1.0) -> None:
+    def __init__(
+        self, joint: LogJoint, guesses: Values | None = None, tempering: float = 1.0
+    ) -> None:
         self.joint, self.guesses, self.tempering = joint, guesses, tempering
         laws = joint.model.laws
         self.is_smooth = not any(laws[name].support.is_discrete for name in joint.space.sites)
@@ -49,12 +51,18 @@ class ModelTarget:
         if not len(points):
             return self
         runner, probes = self.joint.runner, _cycled(points, _NUM_PROBES)
-        sizes = runner.sizes | {self.joint.space.size}
-        count = next((p for p in _PRIMES if all(size % p for size in sizes if size)), None)
-        if runner.vectorized and count:
+        space = self.joint.space
+        sizes = {
+            *runner.sizes,
+            *space.sizes,
+            *(n for shape in space.shapes.values() for n in shape),
+        }
+        counts = [prime for prime in _PRIMES if all(size % prime for size in sizes - {0})]
+        # A second count is for sizes that only the inside of an operation has.
+        for count in counts[:2] if runner.vectorized else ():
             runner.chunk_size = max(runner.chunk_size, count)
             example = _cycled(points.flip(0), count)
-            self._replays = gradients.compiled(self._plain, example, probes) or ()
+            self._replays = self._replays or gradients.compiled(self._plain, example, probes) or ()
         if self._replays:
             self._evaluate = replay = self._replays[1]
             fixed = (replay.num_steps + _SAMPLER_STEPS) * _STEP_COST
@@ -92,7 +100,11 @@ class ModelTarget:
         try:
             values, scores = self._evaluate(points)
         except RuntimeError:
-            values, scores = gradients.by_autograd(self._plain, points) if self._replays else gradients.by_differences(self, points)
+            values, scores = (
+                gradients.by_autograd(self._plain, points)
+                if self._replays
+                else gradients.by_differences(self, points)
+            )
         values = values.nan_to_num(-math.inf, -math.inf, -math.inf)
         return values, scores.nan_to_num(0, 0, 0) * (values > -math.inf).unsqueeze(1)
 
@@ -107,7 +119,9 @@ class ModelTarget:
             rows = torch.randperm(len(next(iter(self.guesses.values()))))[: count // 2]
             guessed = {name: own[rows] for name, own in self.guesses.items()}
             chosen[: len(rows)] = joint.encode(joint.decode(box[: len(rows)])[0] | guessed)
-        return torch.where(chosen.isfinite().all(1, keepdim=True), chosen, box.roll(-(count // 4), 0))
+        return torch.where(
+            chosen.isfinite().all(1, keepdim=True), chosen, box.roll(-(count // 4), 0)
+        )
 
     def reparameterize(self, points: Tensor, scores: Tensor) -> Tensor | None:
         space = self.joint.space

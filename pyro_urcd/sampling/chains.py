@@ -16,7 +16,7 @@ MAX_R_HAT = 1.01
 MAX_DIVERGENT = 0.002  # as a share of the trajectories
 _MAX_LEAPFROGS = 256  # in one trajectory
 _MAX_GRADIENTS = 60_000  # for each chain, in all
-_WARM_UP_SHARE = 0.65  # of the time
+_WARM_UP_SHARE = 0.7  # of the time
 _WARM_UP_SIZE = 600  # roughly the effective size from which the metric is learned
 _MIN_REJECTION, _ROUGH_REJECTION = 0.01, 0.5
 
@@ -139,7 +139,9 @@ class Chains:
             if count < (size + 30 if is_full else 64):
                 continue
             if self.target.is_smooth:
-                parts[label] = match_scores(points, scores, size if is_full else min(count // 8, 48))
+                parts[label] = match_scores(
+                    points, scores, size if is_full else min(count // 8, 48)
+                )
             else:
                 parts[label] = match_moments(points, size if is_full and count > 20 * size else 1)
         self.kernel = Kernel(self.target, mixture._replace(parts=parts))
@@ -164,7 +166,9 @@ class Chains:
         num_steps, stride, goal, first = 0, 1, length, self.num_gradients
         while True:
             while num_steps < goal and not (len(kept) >= 4 and self._is_spent()):
-                diverged = diverged + self._step(_MAX_LEAPFROGS if not self._is_spent() else 1).diverged
+                diverged = (
+                    diverged + self._step(_MAX_LEAPFROGS if not self._is_spent() else 1).diverged
+                )
                 num_steps += 1
                 if num_steps % stride == 0:
                     kept.append((self.state.points, self.state.values, diverged))
@@ -180,7 +184,9 @@ class Chains:
             run = Run(points, values, flags, self.kernel.mixture, self.num_groups, checks, *totals)
             reached = min(checks.ess / wanted, (MAX_R_HAT - 1) / (checks.r_hat - 1 + 1e-9))
             spent = self.num_gradients - first
-            is_hopeless = spent > self.max_gradients / 20 and reached < spent / self.max_gradients / 3
+            is_hopeless = (
+                spent > self.max_gradients / 20 and reached < spent / self.max_gradients / 3
+            )
             must_retune = run.is_divergent and self.rejection > _MIN_REJECTION
             must_retune &= not self._is_spent(_WARM_UP_SHARE)
             if reached >= 1 or is_hopeless or must_retune or self._is_spent():

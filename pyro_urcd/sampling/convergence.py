@@ -30,7 +30,9 @@ def convergence(draws: Tensor, num_groups: int) -> Convergence:
     bulk, folded = torch.special.ndtri(ranks), (ranks - 0.5).abs()
     tails = torch.cat([ranks < 0.05, ranks > 0.95]).to(ranks)
     ess = effective_sizes(torch.cat([bulk, folded, tails])).min()
-    return Convergence(float(ess), float(_nested_r_hat(torch.cat([bulk, folded]), num_groups).max()))
+    return Convergence(
+        float(ess), float(_nested_r_hat(torch.cat([bulk, folded]), num_groups).max())
+    )
 
 
 def _suspects(draws: Tensor) -> Tensor:

@@ -41,7 +41,9 @@ class Coupled:
         shared = torch.cat([levels[:, rows] * levels[:, columns], torch.ones_like(hubs[:, :1])], 1)
         own = (rest / spread).T.unsqueeze(-1) * levels
         features = torch.cat([own, shared.expand(size, -1, -1)], 2)
-        found = _shrunk_regression(features, (fit.even_scores * spread).T).index_fill(0, self.hubs, 0)
+        found = _shrunk_regression(features, (fit.even_scores * spread).T).index_fill(
+            0, self.hubs, 0
+        )
         count = len(self.hubs)
         self.growth = (found[:, :count] / 2).clamp(-0.7, 0.7).T
         bends = found.new_zeros(count, count, size)
@@ -80,10 +82,16 @@ class Coupled:
         offsets = scales * (points - centres)
         values, inner = self.inner.with_scores(centres + bends + offsets)
         scores = inner * scales
-        through_bends = (inner @ self.curvature.T).unflatten(1, (len(self.hubs), -1)) @ levels[..., None]
+        through_bends = (inner @ self.curvature.T).unflatten(1, (len(self.hubs), -1)) @ levels[
+            ..., None
+        ]
         through_levels = (inner * offsets + 1) @ self.growth.T + 2 * through_bends[..., 0]
-        through_hubs = (inner - scores) @ self.slopes.T + through_levels * (1 - (levels / _REACH) ** 2)
-        return values + log_scales.sum(1), scores.index_add_(1, self.hubs, through_hubs / self.units)
+        through_hubs = (inner - scores) @ self.slopes.T + through_levels * (
+            1 - (levels / _REACH) ** 2
+        )
+        return values + log_scales.sum(1), scores.index_add_(
+            1, self.hubs, through_hubs / self.units
+        )
 
 
 def _shrunk_regression(features: Tensor, outcomes: Tensor) -> Tensor:

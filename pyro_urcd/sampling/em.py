@@ -33,7 +33,9 @@ def _maximize(points: Tensor, shares: Tensor, prior_mass: float) -> tuple[Tensor
     )
 
 
-def fit_mixture(points: Tensor, log_weights: Tensor, most: int = 12, iterations: int = 12) -> Mixture:
+def fit_mixture(
+    points: Tensor, log_weights: Tensor, most: int = 12, iterations: int = 12
+) -> Mixture:
     """Expectation-maximisation, with as many components as the effective sample supports."""
     ess, size = effective_size(log_weights), points.shape[1]
     kept, counts = resample(

@@ -18,7 +18,7 @@ from .target import Budget, Searchable, Target
 
 MIN_ESS = 1000  # for a result to be vouched for, however few draws were asked for
 _MAX_LAYERS, _LAYER_PAIRS = 4, 200
-_SMALL_MISFIT = 0.1  # in nats
+_SMALL_MISFIT, _LARGE_MISFIT = 0.1, 20.0  # in nats
 _PLAIN_EFFICIENCY = 0.5  # with that and a small misfit, weights need no second opinion
 _CHECK_SIZES = 250, 1200  # independent draws of chains, for that opinion
 
@@ -54,19 +54,26 @@ def sample(target: Searchable, size: int, budget: Budget) -> Draws:
         )
     if _has_steps(target, modes.fits[0]):
         target.is_smooth = False
-    if modes.is_complete:
+    if modes.is_complete and not modes.was_cut_short:
         return _from_modes(target, modes, size, budget)
-    # The modes may be parts of one ridge or shell. If so, chains pass among them by themselves.
-    points, scores = (torch.cat(own) for own in zip(*((f.points, f.scores) for f in modes.fits), strict=True))
+    if not modes.are_sharp and not modes.was_cut_short:
+        with budget.share(0.8):
+            draws = _along_ridge(target, modes, size, budget)
+        if not draws.problems:
+            return draws
+    draws = _from_modes(target, modes, size, budget, 1 if modes.is_complete else 0.03)
+    problem = "the posterior has more modes than the search could count"
+    problem = "the search for modes ran out of time" if modes.was_cut_short else problem
+    return replace(draws, problems=(problem, *draws.problems), log_evidence=None)
+
+
+def _along_ridge(target: Target, modes: Modes, size: int, budget: Budget) -> Draws:
+    """Chains without jumps. If they pass among the modes by themselves, they reach unseen ones too."""
+    points = torch.cat([fit.points for fit in modes.fits])
+    scores = torch.cat([fit.scores for fit in modes.fits])
     overall = Mixture.of([match_scores(points, scores, usual_rank(points.shape[1]))], [0.0])
     starts = starts_in(modes.mixture, weigh(target, modes.mixture, 500))
-    with budget.share(0.7):
-        draws = _by_chains(Chains(target, overall, starts, budget, 0.3), size)
-    if not draws.problems:
-        return draws
-    draws = _from_modes(target, modes, size, budget, patience=0.03)
-    problem = "the posterior has more modes than the search could count"
-    return replace(draws, problems=(problem, *draws.problems))
+    return _by_chains(Chains(target, overall, starts, budget, 0.5), size)
 
 
 def _has_steps(target: Target, fit: Fit) -> bool:
@@ -78,7 +85,9 @@ def _has_steps(target: Target, fit: Fit) -> bool:
     return bool(((errors > 0.02 + bends) & errors.isfinite()).float().mean() > 0.02)
 
 
-def _from_modes(target: Target, modes: Modes, size: int, budget: Budget, patience: float = 1) -> Draws:
+def _from_modes(
+    target: Target, modes: Modes, size: int, budget: Budget, patience: float = 1
+) -> Draws:
     is_plain = max(fit.misfit for fit in modes.fits) < _SMALL_MISFIT
     layers, modes = _straightened(target, modes, budget)
     outer, mixture = layers[-1] if layers else target, modes.mixture
@@ -115,7 +124,11 @@ def _straightened(target: Target, modes: Modes, budget: Budget) -> tuple[list[Co
     """Coupling layers, innermost first, for as long as each brings the modes' Gaussians nearer."""
     layers: list[Coupled] = []
     can_help = target.is_smooth and len(modes.fits) <= 8 and len(modes.fits[0].gaussian.loc) > 1
-    while can_help and len(layers) < _MAX_LAYERS and modes.fits[0].misfit > _SMALL_MISFIT:
+    while (
+        can_help
+        and len(layers) < _MAX_LAYERS
+        and _SMALL_MISFIT < modes.fits[0].misfit < _LARGE_MISFIT
+    ):
         if budget.is_spent(SEARCH_SHARE):
             break
         inner = layers[-1] if layers else target
@@ -124,7 +137,10 @@ def _straightened(target: Target, modes: Modes, budget: Budget) -> tuple[list[Co
         fits = [refit_gaussian(layer, layer.from_inner(modes.fits[0].points), 12, budget)]
         if not fits[0].elbo > before.elbo + _SMALL_MISFIT:
             break
-        others = (refit_gaussian(layer, layer.from_inner(fit.points), 12, budget) for fit in modes.fits[1:])
+        others = (
+            refit_gaussian(layer, layer.from_inner(fit.points), 12, budget)
+            for fit in modes.fits[1:]
+        )
         layers, modes = [*layers, layer], modes._replace(fits=distinct([*fits, *others]))
         if fits[0].elbo < before.elbo + 0.5:  # another layer would gain less than it costs
             break

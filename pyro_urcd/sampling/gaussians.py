@@ -67,7 +67,9 @@ class Gaussian(NamedTuple):
 
     def widened(self, coordinates: Tensor, factor: float) -> "Gaussian":
         """The same law given these coordinates, with their own deviations multiplied."""
-        picks = self.loc.new_zeros(len(coordinates), len(self.loc)).scatter_(1, coordinates[:, None], 1)
+        picks = self.loc.new_zeros(len(coordinates), len(self.loc)).scatter_(
+            1, coordinates[:, None], 1
+        )
         extra = self.stretch(torch.linalg.qr(self.pull_back(picks).T)[0].T) / self.scale
         basis = torch.linalg.qr(torch.cat([self.axes, extra.T], 1))[0]
         own = self._along_axes(basis.T, self.spreads) @ basis
@@ -92,7 +94,10 @@ class Mixture(NamedTuple):
 
     @classmethod
     def of(
-        cls, parts: Sequence[Gaussian], log_masses: Tensor | Sequence[float], tail_share: float = 0.1
+        cls,
+        parts: Sequence[Gaussian],
+        log_masses: Tensor | Sequence[float],
+        tail_share: float = 0.1,
     ) -> "Mixture":
         masses = torch.as_tensor(log_masses, dtype=torch.float64, device=parts[0].loc.device)
         return cls(masses.log_softmax(0), parts, tail_share)

@@ -102,7 +102,9 @@ class Kernel:
         """A random-walk step of one coordinate, short or long, which needs no gradient."""
         count, size = state.points.shape
         axes = torch.randint(size, (count, 1), device=state.points.device)
-        lengths = 0.3 * 100 ** torch.rand(count, 1).to(state.points) * self.stacked.scale.amax(0)[axes]
+        lengths = (
+            0.3 * 100 ** torch.rand(count, 1).to(state.points) * self.stacked.scale.amax(0)[axes]
+        )
         points = state.points.scatter_add(1, axes, lengths * torch.randn_like(lengths))
         proposal = State(points, *self.target.with_scores(points))
         return state.moved(proposal, proposal.values - state.values)

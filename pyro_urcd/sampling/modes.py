@@ -1,13 +1,14 @@
 """The modes of a density, each with a Gaussian and its mass."""
 
 import math
+import statistics
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .gaussians import Gaussian, Mixture, match_scores, standard_normal
+from .gaussians import Gaussian, Mixture, standard_normal
 from .optimizers import SEARCH_SHARE, Fit, fit_gaussian, lbfgs, refit_gaussian
 from .target import Budget, Searchable, Target
 
@@ -21,6 +22,12 @@ class Modes(NamedTuple):
 
     fits: list[Fit]
     is_complete: bool
+    was_cut_short: bool
+
+    @property
+    def are_sharp(self) -> bool:
+        """Whether they are nearly Gaussian, unlike the parts of a ridge."""
+        return statistics.median(fit.misfit for fit in self.fits) < 0.05
 
     @property
     def mixture(self) -> Mixture:
@@ -38,7 +45,7 @@ class _Peak:
 
 
 def find_modes(
-    target: Searchable, budget: Budget, most: int = MAX_MODES, max_rounds: int = 3
+    target: Searchable, budget: Budget, most: int = MAX_MODES, max_rounds: int = 20
 ) -> Modes | None:
     """Up to `most` modes, or None if the density is zero wherever the search went.
 
@@ -49,27 +56,29 @@ def find_modes(
     if (first := _first_peak(target, budget)) is None:
         return None
     peaks, count = [first], min(max(2 * target.width, 16), 256)
-    for _ in range(max_rounds):
+    for done in range(1, max_rounds + 1):
         frame = _heaviest(peaks)[0].gaussian
         # Half of the starts lie 3 to 300 deviations away, in mirrored pairs.
         radii = 3 * 100 ** torch.rand(count // 4, 1).to(frame.loc)
         offsets = frame.stretch(radii * standard_normal(count // 4, frame.loc))
         # One more is the mode's own mirror image, as many models are symmetric in sign.
         around = [frame.loc + offsets, frame.loc - offsets, -frame.loc[None]]
-        points = torch.cat([target.starts(count // 2), *around])
-        for steps in (15, 50):
+        points = torch.cat([target.starts(count // 2 * min(done, 2)), *around])
+        for steps, is_final in ((15, False), (60, True)):
             if len(points):
                 points, values = _climb(target, frame, points, steps, budget)
-                points, values = _unexplained(target, peaks, points, values)
+                points, values = _unexplained(target, peaks, points, values, is_final)
         _add_peaks(target, peaks, points, values, frame, most, budget)
         fits = _heaviest(peaks)
         hits = torch.tensor([sum(peak.hits for peak in peaks if peak.fit is fit) for fit in fits])
         masses = torch.tensor([fit.elbo for fit in fits], dtype=torch.float64).softmax(0)
         is_crowded = len(fits) >= most and masses[most - 1] > 1e-3
         is_complete = not is_crowded and (len(peaks) < 3 or masses[hits < 2].sum() < 0.02)
-        if is_complete or is_crowded or budget.is_spent(SEARCH_SHARE):
+        modes = Modes(fits[:most], bool(is_complete), budget.is_spent(SEARCH_SHARE))
+        # Along a ridge, more starts would only find more of its parts.
+        if is_complete or is_crowded or modes.was_cut_short or (done > 1 and not modes.are_sharp):
             break
-    return Modes(fits[:most], bool(is_complete))
+    return modes
 
 
 def _first_peak(target: Searchable, budget: Budget) -> _Peak | None:
@@ -117,17 +126,22 @@ def _climb(
 
 
 def _unexplained(
-    target: Target, peaks: list[_Peak], points: Tensor, values: Tensor
+    target: Target, peaks: list[_Peak], points: Tensor, values: Tensor, is_final: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """The points that a dip in the density parts from every peak. Others count as its hits."""
+    """The points that a dip in the density parts from every peak. Others count as its hits.
+
+    Until the climb `is_final`, any fall on the way is a dip, however high above the point.
+    """
     for peak in peaks:
         if not len(points):
             break
         between = torch.cat([points.lerp(peak.point, share) for share in (0.15, 0.5, 0.85)])
-        lowest = target(between).reshape(3, -1).amin(0)
-        is_apart = lowest < values.clamp(max=peak.value) - 0.05
-        # A start that is still far below may have been on its way elsewhere.
-        peak.hits += int((~is_apart & (values > peak.value - 5 - len(peak.point) / 10)).sum())
+        path = torch.cat([values[None], target(between).reshape(3, -1)]).clamp(max=peak.value)
+        is_apart = (path < (path[0] if is_final else path.cummax(0).values) - 0.05).any(0)
+        is_close = values > peak.value - 5 - len(peak.point) / 10
+        # With several modes, a start that is still far below may be on its way to another.
+        is_apart |= ~is_close & (len(peaks) > 1 and not is_final)
+        peak.hits += int((~is_apart & is_close).sum())
         points, values = points[is_apart], values[is_apart]
     return points, values
 
@@ -143,7 +157,11 @@ def _add_peaks(
 ) -> None:
     """Fit a Gaussian at each distinct point, highest first."""
     idle, size = 0, points.shape[1]
-    while len(points) and idle < min(target.width + 1, _MAX_IDLE_FITS) and not budget.is_spent(SEARCH_SHARE):
+    while (
+        len(points)
+        and idle < min(target.width + 1, _MAX_IDLE_FITS)
+        and not budget.is_spent(SEARCH_SHARE)
+    ):
         fits, top = _heaviest(peaks), values.argmax()
         # A mode that is twenty times as wide in every direction still has its mass above this.
         if len(fits) >= most or values[top] < max(p.value for p in peaks) - 20 - 3 * size:
@@ -180,7 +198,9 @@ def distinct(fits: list[Fit]) -> list[Fit]:
 
 def _heaviest(peaks: list[_Peak]) -> list[Fit]:
     """The peaks' fits; a peak that led to an earlier one's shares it."""
-    fits = sorted({id(peak.fit): peak.fit for peak in peaks if peak.fit}.values(), key=lambda fit: -fit.elbo)
+    fits = sorted(
+        {id(peak.fit): peak.fit for peak in peaks if peak.fit}.values(), key=lambda fit: -fit.elbo
+    )
     return [fit for fit in fits if not _is_negligible(fit, fits[0])]
 
 

@@ -1,6 +1,5 @@
 """From a network's answer to the model's own: by weights, and failing that by the whole engine."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -45,11 +44,17 @@ class NetworkProposal:
         if self.wide is None:
             return self.scaling.inverse(self._draw(count))[0]
         num_wide = max(round(_WIDE_SHARE * count), 1)
-        return self.scaling.inverse(torch.cat([self._draw(count - num_wide), self.wide.sample(num_wide)]))[0]
+        return self.scaling.inverse(
+            torch.cat([self._draw(count - num_wide), self.wide.sample(num_wide)])
+        )[0]
 
     def log_prob(self, points: Tensor) -> Tensor:
         vectors = self.scaling.standardized(points)
-        parts = vectors.to(self.scaling.scale.device, torch.get_default_dtype()).unsqueeze(1).split(_CHUNK)
+        parts = (
+            vectors.to(self.scaling.scale.device, torch.get_default_dtype())
+            .unsqueeze(1)
+            .split(_CHUNK)
+        )
         scores = torch.cat([self.law.log_prob(part).flatten() for part in parts]).double()
         if self.wide is not None:
             scores = scores.nan_to_num(-torch.inf, None, -torch.inf) + math.log1p(-_WIDE_SHARE)

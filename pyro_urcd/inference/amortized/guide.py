@@ -147,7 +147,9 @@ class AmortizedGuide(nn.Module):
             if weigh:
                 results.append(self._corrected(network, queries[start], size, max_time))
             else:
-                results += map(self._uncorrected, queries[start:], network.sample((size,)).unbind(1))
+                results += map(
+                    self._uncorrected, queries[start:], network.sample((size,)).unbind(1)
+                )
         problem = "the data are unlike any that the model simulated"
         results = [
             replace(result, problems=(problem,) * is_unusual + result.problems)

@@ -188,7 +188,12 @@ class AutoMixture(AutoContinuous):
         self._record = stores.record_name(self._pyro_name, tag, space.sites)
         is_stored = f"{self._pyro_name}.mixture.start_{tag}" in pyro.get_param_store()
         modes = self.fitted
-        if modes is None and self._joints and self.recorded is None and not (is_stored and self._record in pyro.get_param_store()):
+        if (
+            modes is None
+            and self._joints
+            and self.recorded is None
+            and not (is_stored and self._record in pyro.get_param_store())
+        ):
             joint = self._joints[space].at(model.call, others, bool(others)).in_float64()
             modes = search(joint, known, count, self._tempering())
             self.bound = model.with_obstacle(joint.runner.obstacle)
@@ -214,7 +219,11 @@ class AutoMixture(AutoContinuous):
     def _follow_arguments(self, call: Call) -> None:
         """Training on other arguments than before means that the posterior moves."""
         items = leaves(call.values)
-        writes = [internals.num_writes(own) for own in items if isinstance(own, Tensor) and not own.is_inference()]
+        writes = [
+            internals.num_writes(own)
+            for own in items
+            if isinstance(own, Tensor) and not own.is_inference()
+        ]
         marks = [*map(id, items), *writes, self._tempering()]
         if self._seen and self._seen[0] == marks:
             return

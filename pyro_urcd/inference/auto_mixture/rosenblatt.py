@@ -56,8 +56,13 @@ class Rosenblatt(Transform):
 
 def _normal_score(own: Tensor, log_weights: Tensor) -> Tensor:
     """`Φ⁻¹(Σ wₙ Φ(ownₙ))`, from the nearer tail."""
-    lower, upper = ((log_weights.exp() * torch.special.ndtr(sign * own)).sum(-1, keepdim=True) for sign in (1, -1))
-    return torch.where(lower < upper, 1, -1) * torch.special.ndtri(lower.minimum(upper).clamp(min=1e-300))
+    lower, upper = (
+        (log_weights.exp() * torch.special.ndtr(sign * own)).sum(-1, keepdim=True)
+        for sign in (1, -1)
+    )
+    return torch.where(lower < upper, 1, -1) * torch.special.ndtri(
+        lower.minimum(upper).clamp(min=1e-300)
+    )
 
 
 def _quantile(noise: Tensor, log_weights: Tensor, loc: Tensor, scale: Tensor) -> Tensor:

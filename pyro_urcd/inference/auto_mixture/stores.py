@@ -27,7 +27,11 @@ def stored_sites(guide: str, structure: ModelStructure, latents: list[str]) -> l
     prefix, choices = guide + _MARK, []
     for name in (name for name in list(pyro.get_param_store().keys()) if name.startswith(prefix)):
         sites = json.loads(name[name.index("[", len(prefix)) :])
-        needed = structure.ancestors([*sites, *structure.names("observed", "fixed", "factor")]) if set(sites) <= set(latents) else None
+        needed = (
+            structure.ancestors([*sites, *structure.names("observed", "fixed", "factor")])
+            if set(sites) <= set(latents)
+            else None
+        )
         if needed is not None and not needed & set(latents) - set(sites):
             choices.append(sites)
     return max(choices, key=len, default=latents)
