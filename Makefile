@@ -35,9 +35,15 @@ bench: .venv/installed
 	$(BIN)/python benchmarks/scale.py
 
 # Hours long. DATA is the folder that docs/benchmarks.md describes.
-bench-peers: .venv/installed
+bench-peers: .venv/installed build/peers
 	$(BIN)/pip install --quiet --editable '.[bench]'
 	$(BIN)/python benchmarks/paper.py
 	$(BIN)/python benchmarks/guides.py $(DATA)
+	$(BIN)/python benchmarks/posterior.py $(DATA) --peer-python build/peers/bin/python
 	$(BIN)/python benchmarks/amortized.py $(DATA)
 	$(BIN)/python benchmarks/tables.py $(DATA)
+
+# NumPyro and PyMC pin other versions than the package's own environment has.
+build/peers:
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet numpyro nutpie pymc

@@ -94,7 +94,7 @@ def reference(options, name):
 
 
 def summarize(name, results):
-    """One row for a list of (posterior, seconds, errors). Errors count only where it is reliable."""
+    """One row for a list of (posterior, seconds, errors), with the reliable ones' errors."""
     vouched = [errors for post, _, errors in results if post.reliable]
     worst = [max(column) for column in zip(*vouched, strict=True)] or ["", "", ""]
     methods = " or ".join(sorted({post.method for post, *_ in results}))

@@ -6,8 +6,8 @@ import posterior_data
 import posteriordb
 import pyro
 import torch
-from torch.distributions import biject_to, constraints
 from pyro.infer import MCMC, NUTS
+from torch.distributions import biject_to, constraints
 
 
 def garch(y, sigma1):

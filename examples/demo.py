@@ -1,4 +1,4 @@
-"""Distill a Bayesian neural network for Engel's 1857 data on income and spending on food."""
+"""From a model to its posterior to a distilled law, on Engel's 1857 data on food and income."""
 
 import time
 
@@ -6,22 +6,22 @@ import matplotlib.pyplot as plt
 import pyro
 import pyro.distributions as dist
 import torch
-from pyro.infer import SVI, Predictive, Trace_ELBO
-from pyro.infer.autoguide import AutoNormal
+from pyro.infer import Predictive
 from statsmodels.datasets import engel
 
 import pyro_urcd as urcd
 
 
 def model(income, food=None):
-    """One hidden layer gives the location and the spread of log spending."""
-    slopes = pyro.sample("slopes", dist.Normal(0.0, 1.0).expand([16]).to_event(1))
-    offsets = pyro.sample("offsets", dist.Normal(0.0, 1.0).expand([16]).to_event(1))
-    weights = pyro.sample("weights", dist.Normal(0.0, 0.3).expand([16, 2]).to_event(2))
-    size = (income / 1000).log()
-    shift, log_spread = ((size[:, None] * slopes + offsets).tanh() @ weights).T
+    """Smooth curves, each a line plus bumps, give the location and the spread of log spending."""
+    lines = pyro.sample("lines", dist.Normal(0.0, 1.0).expand([2, 2]).to_event(2))
+    roughness = pyro.sample("roughness", dist.HalfNormal(0.2).expand([2]).to_event(1))
+    heights = pyro.sample("heights", dist.Normal(0.0, roughness).expand([10, 2]).to_event(2))
+    size = (income[:, None] / 1000).log()
+    bumps = torch.exp(-(((size - torch.linspace(-1, 1.6, 10)) / 0.3) ** 2))
+    shift, log_spread = (lines[0] + lines[1] * size + bumps @ heights).T
     with pyro.plate("households", len(income)):
-        law = dist.LogNormal(6.4 + size + shift / 4, 0.15 * log_spread.exp())
+        law = dist.LogNormal(6.4 + shift, 0.15 * log_spread.exp())
         pyro.sample("food", law, obs=food)
 
 
@@ -34,12 +34,12 @@ pyro.set_rng_seed(0)
 data = torch.tensor(engel.load_pandas().data[["income", "foodexp"]].to_numpy(), dtype=torch.float32)
 held_out, train = data[torch.randperm(len(data))].split([60, len(data) - 60])
 
-guide = AutoNormal(model, init_scale=0.01)
-svi = SVI(model, guide, pyro.optim.ClippedAdam({"lr": 0.02, "lrd": 0.999}), Trace_ELBO())
-for _ in range(1500):
-    svi.step(*train.T)
+post, seconds = timed(lambda: urcd.posterior(model, *train.T, seed=0))
+print(f"Inferred in {seconds:.1f} s. {post}")
 
-law, seconds = timed(lambda: urcd.distill(model, data[:, 0], site="food", guide=guide, seed=0))
+law, seconds = timed(
+    lambda: urcd.distill(model, data[:, 0], site="food", posterior_samples=post, seed=0)
+)
 print(f"Distilled in {seconds:.0f} s. {law.report}")
 
 levels = torch.tensor([0.05, 0.25, 0.5, 0.75, 0.95])
@@ -48,7 +48,8 @@ covered = ((low <= held_out[:, 1]) & (held_out[:, 1] <= high)).float().mean()
 print(f"90% intervals cover {covered:.0%} of {len(held_out)} held-out households")
 
 grid = torch.linspace(train[:, 0].min(), train[:, 0].max(), 1000)
-predictive = Predictive(model, guide=guide, num_samples=1000, return_sites=["food"])
+draws = {name: value[::4] for name, value in post.samples.items()}
+predictive = Predictive(model, draws, return_sites=["food"])
 slow, slow_seconds = timed(lambda: predictive(grid)["food"].quantile(levels, 0))
 bands, seconds = timed(lambda: law(grid).icdf(levels[:, None]))
 print(f"Quantiles at 1000 incomes: {slow_seconds / seconds:.0f} times faster than Predictive")

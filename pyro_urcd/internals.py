@@ -208,7 +208,9 @@ def keeping_models(guides: list[Any]) -> Iterator[None]:
 
 def rename(module: Any, name: str) -> None:
     """Set the prefix of a `PyroModule`'s entries in the parameter store."""
-    module._pyro_name = name
+    for path, part in module.named_modules(prefix=name):
+        if isinstance(part, pyro.nn.PyroModule):
+            part._pyro_name = path
 
 
 class DispatchMode(TorchDispatchMode):

@@ -1,4 +1,6 @@
+import copy
 import io
+import math
 
 import pyro
 import pyro.distributions as dist
@@ -300,3 +302,135 @@ def test_an_encoder_gets_no_argument_that_has_its_length_by_chance():
 
     guide = urcd.AutoMixture(model, 2, encoders={"z": nn.Linear(1, 3)})
     assert guide(torch.ones(5, 1), torch.ones(5))["z"].shape == (2,)
+
+
+def fit(model, guide, batches, loss=None, rate=0.01):
+    svi = SVI(model, guide, pyro.optim.Adam({"lr": rate}), loss or Trace_ELBO())
+    for batch in batches:
+        svi.step(*batch)
+
+
+def line(x, y=None):
+    w = pyro.sample("w", dist.Normal(0.0, 3.0))
+    with pyro.plate("rows", len(x)):
+        pyro.sample("y", dist.Normal(w * x, 0.5), obs=y)
+
+
+def test_minibatches_from_the_caller_move_the_guide(tmp_path):
+    model, x = poutine.scale(line, 10_000), torch.ones(10)
+    guide = urcd.AutoMixture(model, 2)
+    guide(x, x)
+    urcd.save(guide, tmp_path / "guide")
+    for own in (guide, urcd.load(tmp_path / "guide", model=model)):
+        fit(model, own, [(x, 1.5 * x)] * 120)
+        assert own.median()["w"].item() == pytest.approx(1.5, abs=0.05)  # 300 deviations away
+
+
+def squared(y, subsample_size=None):
+    z = pyro.sample("z", dist.Normal(0.5, 1.0))
+    with pyro.plate("rows", len(y), subsample_size=subsample_size) as rows:
+        pyro.sample("y", dist.Normal(z * z, 0.5), obs=y[rows])
+
+
+@pytest.mark.parametrize("how", ["scaled", "subsampled"])
+def test_the_weights_of_modes_survive_scaling_and_subsamples(how):
+    y = 1 + 0.5 * torch.randn(2000)
+    y += 1 - y.mean()
+    scale, args = (1 / 2000, (y,)) if how == "scaled" else (1.0, (y, 20))
+    model = poutine.scale(squared, scale)
+    guide = urcd.AutoMixture(model, 2)
+    fit(model, poutine.scale(guide, scale), [args] * 100, rate=0.02)
+    draws = guide.get_posterior().sample((20_000,))
+    assert (draws > 0).float().mean().item() == pytest.approx(1 / (1 + math.exp(-1)), abs=0.06)
+    assert draws.abs().std() < 0.02
+
+
+def test_entries_that_obs_mask_leaves_unused_do_no_harm():
+    y, mask = torch.tensor([1.0, 2.0, 0.0]), torch.tensor([True, True, False])
+
+    def model():
+        mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
+        with pyro.plate("rows", 3):
+            pyro.sample("y", dist.Normal(mu, 1.0), obs=y, obs_mask=mask)
+
+    guide = urcd.AutoMixture(model, 2)
+    fit(model, guide, [()] * 100)
+    found = guide.quantiles([0.1587, 0.8413])
+    assert torch.allclose(found["mu"], 1 + torch.tensor([-1, 1]) / 3**0.5, atol=0.12)
+    assert found["y_unobserved"][:, 2].diff().item() == pytest.approx(2 * (4 / 3) ** 0.5, abs=0.3)
+
+
+def test_a_reloaded_store_is_the_guide_even_without_the_data():
+    x = torch.ones(10)
+    fit(line, urcd.AutoMixture(line), [(x, 2 * x)] * 3)
+    state = pyro.get_param_store().get_state()
+    pyro.clear_param_store()
+    pyro.get_param_store().set_state(state)
+    draws = pyro.infer.Predictive(line, guide=urcd.AutoMixture(line), num_samples=50)(x[:4])
+    assert draws["w"].mean().item() == pytest.approx(2, abs=0.15)
+    assert draws["y"].mean().item() == pytest.approx(2, abs=0.25)
+
+
+def test_a_reloaded_store_holds_the_encoders():
+    def model(x):
+        with pyro.plate("rows", len(x)):
+            pyro.sample("x", dist.Normal(pyro.sample("z", dist.Normal(0.0, 1.0)), 0.3), obs=x[:, 0])
+
+    x = torch.randn(20, 1)
+    first, second = (urcd.AutoMixture(model, 2, encoders={"z": nn.Linear(1, 8)}) for _ in "12")
+    fit(model, first, [(x,)] * 5, rate=0.1)
+    state = copy.deepcopy(pyro.get_param_store().get_state())
+    pyro.clear_param_store()
+    pyro.get_param_store().set_state(state)
+    second(x)
+    assert torch.equal(second.median(x)["z"], first.median(x)["z"])
+    fit(model, second, [(x,)], rate=0.1)
+    assert not torch.equal(second.median(x)["z"], first.median(x)["z"])
+
+
+def test_a_copy_keeps_its_model_and_goes_its_own_way(tmp_path):
+    x = torch.ones(10)
+    guide = urcd.AutoMixture(line, 2)
+    guide(x, x)
+    twin = copy.deepcopy(guide)
+    before = twin.median()
+    fit(line, guide, [(x, 2 * x)] * 5)
+    assert twin.median() == before != guide.median()
+    urcd.save(twin, tmp_path / "twin")
+    assert urcd.load(tmp_path / "twin", model=line).median() == before
+
+
+def test_wake_sleep_moves_the_guide():
+    x = torch.full((1,), 0.5)
+    guide = urcd.AutoMixture(line, 2)
+    guide(x, 0 * x)
+    loss = pyro.infer.ReweightedWakeSleep(16, model_has_params=False, max_plate_nesting=1)
+    fit(line, guide, [(x, x)] * 150, loss, rate=0.02)
+    assert guide.median()["w"].item() == pytest.approx(0.9, abs=0.25)
+
+
+@pytest.mark.parametrize("kind", ["autoguide", "amortized"])
+def test_the_mean_field_elbo_keeps_the_jacobian_and_the_entropy(kind):
+    def model(y):
+        pyro.sample("y", dist.Poisson(pyro.sample("rate", dist.Gamma(2.0, 0.1))), obs=y)
+
+    y = torch.tensor(20.0)
+    guide = urcd.AutoMixture(model) if kind == "autoguide" else urcd.amortize(model, y, steps=2)
+    guide(y)
+    losses = []
+    for elbo in (Trace_ELBO, pyro.infer.TraceMeanField_ELBO):
+        pyro.set_rng_seed(1)
+        with torch.no_grad():
+            losses.append(elbo(5).loss(model, guide, y))
+    assert losses[0] == pytest.approx(losses[1], abs=1e-3)
+
+
+def test_bounds_that_other_latents_set():
+    def model():
+        pyro.sample("b", dist.Uniform(0.0, pyro.sample("a", dist.Gamma(2.0, 1.0))))
+
+    guide = urcd.AutoMixture(model, 2)
+    elbo = Trace_ELBO(16, max_plate_nesting=0, vectorize_particles=True)
+    fit(model, guide, [()] * 30, elbo)
+    assert guide.median()["b"].item() == pytest.approx(math.log(2), abs=0.15)  # b is exponential
+    assert 0 < Trace_ELBO(8000, vectorize_particles=True).loss(model, guide) < 0.2

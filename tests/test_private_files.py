@@ -102,6 +102,19 @@ def test_a_loaded_guide_knows_its_rows_only_if_told(tmp_path):
     assert_close(urcd.simulate(model, y, guide=twin)["z"].mean(0), y, rtol=0, atol=0.1)
 
 
+def test_a_frame_passed_to_load_is_read_by_column_name(tmp_path):
+    def model(x, y):
+        pyro.sample(
+            "y", dist.Normal(x[0, 0] * pyro.sample("z", dist.Normal(0.0, 1.0)), x[0, 1]), obs=y
+        )
+
+    frame, y = pd.DataFrame({"dose": [5.0], "noise": [1.0]}), torch.tensor(1.0)
+    guide = urcd.amortize(model, frame, y, steps=1, num_simulations=200)
+    twin = reloaded(guide, tmp_path, model=model, arguments={"x": frame[["noise", "dose"]]})
+    draws = twin.posterior(data={"y": y}, num_samples=1000).samples["z"]
+    assert draws.std().item() == pytest.approx(26**-0.5, rel=0.15)
+
+
 def test_objects_among_the_arguments_are_passed_to_load(tmp_path):
     def model(options, y):
         pyro.sample("y", dist.Normal(pyro.sample("z", dist.Normal(0.0, options.scale)), 1.0), obs=y)

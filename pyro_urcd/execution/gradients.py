@@ -34,7 +34,7 @@ def by_differences(function: Function, points: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def is_differentiable(function: Function, evaluate: Evaluation, points: Tensor) -> bool:
-    """Whether the slopes are the true ones. `item()` and NumPy hide a part of them from autograd."""
+    """Whether the slopes are the true ones. `item()` and NumPy hide a part from autograd."""
     try:
         gradient = evaluate(points)[1]
     except RuntimeError:

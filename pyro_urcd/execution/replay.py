@@ -61,7 +61,7 @@ class Replay:
 
 
 def _sized(code: Any, constants: dict[str, Any], size: int) -> Callable[[Tensor], Any]:
-    names = constants | {"K": size}
+    names: dict[str, Any] = constants | {"K": size}
     exec(code, names)
     return names.pop("call")
 
@@ -108,10 +108,10 @@ class _Writer:
             self._text(item, name in _SIZES and (name != "end" or kind == "arange"), used)
             for name, item in zip(internals.argument_names(op), args, strict=False)
         ]
-        if op in _ARITHMETIC and len(step.inputs) == 1 and step.inputs[0] is args[0]:
-            if args[0].dtype == torch.float64:  # torch would wrap the number at every call
-                number = torch.tensor(args[1], dtype=torch.float64)
-                texts[1] = self._name(("wrapped", repr(args[1])), number)
+        has_number = op in _ARITHMETIC and len(step.inputs) == 1 and step.inputs[0] is args[0]
+        if has_number and args[0].dtype == torch.float64:  # torch would wrap it at every call
+            number = torch.tensor(args[1], dtype=torch.float64)
+            texts[1] = self._name(("wrapped", repr(args[1])), number)
         texts += [f"{key}={self._text(item, False, used)}" for key, item in step.kwargs.items()]
         call = f"{self._name(op, internals.kernel(op))}({', '.join(texts)})"
         if not is_pure or call not in self.known:

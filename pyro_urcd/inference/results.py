@@ -66,7 +66,7 @@ class Posterior:
 
     @property
     def reliable(self) -> bool | None:
-        """True if the checks vouch for the draws, False if one failed, None for a network's word."""
+        """True if checks vouch for the draws, False if one failed, None for a network's word."""
         return False if self.problems else self.corrected or None
 
     @cached_property

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import pyro
+import torch
 
 from .. import internals
 from ..archive import restore
@@ -13,6 +14,7 @@ from ..inference.amortized.datasets import DataLayout
 from ..inference.amortized.estimator import Estimator
 from ..inference.amortized.groups import Groups
 from ..inference.amortized.scaling import LatentScaling
+from ..inference.auto_mixture.drift import UNKNOWN
 from ..inference.auto_mixture.guide import Recorded
 from ..model import BoundModel, LatentSpace, LogJoint
 from ..training.loop import History
@@ -77,6 +79,7 @@ def autoguide_record(guide: AutoMixture) -> Record:
         "encoded": {name: site.arguments for name, site in guide.encoded.items()},
         "num_steps": guide.num_steps,
         "relative": guide.mixture is not None and guide.mixture.relative,
+        "digest": UNKNOWN if guide.mixture is None else int(guide.mixture.state[1]),
         "has_own_plates": guide.create_plates not in (None, guide.row_plates),
         "state": dict(guide.state_dict()),
     }
@@ -105,5 +108,5 @@ def restore_autoguide(saved: Record, modules: dict[str, Any]) -> AutoMixture:
         internals.forget_training_arguments(guide)
     guide.num_steps = saved["num_steps"]
     if guide.mixture is not None:
-        guide.mixture.state[0] = float(saved["relative"])
+        guide.mixture.state = torch.tensor([float(saved["relative"]), saved.get("digest", UNKNOWN)])
     return guide

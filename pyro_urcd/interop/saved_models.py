@@ -135,9 +135,10 @@ def checked_model(
     saved: Record, model: Any, arguments: Mapping[str, Any]
 ) -> tuple[Call, ModelStructure]:
     """The arguments and the structure, if this model has the saved fingerprint."""
+    structure = ModelStructure.from_record(saved["structure"])
+    arguments = {name: structure.ordered(name, value) for name, value in arguments.items()}
     absent = {name: value for name, value in arguments.items() if name in saved["call"]["absent"]}
     call = restore_call(saved["call"], absent)
-    structure = ModelStructure.from_record(saved["structure"])
     with trying_model(model):
         found = _fingerprints(model, call, structure, saved["latents"])
     for name in sorted(found.keys() | saved["fingerprint"].keys()):

@@ -110,7 +110,7 @@ class RescaledSpace(LatentSpace):
         return kind(prior, *self.factors[name])
 
     def learn(self, joint: LogJoint, points: Tensor, scores: Tensor) -> Values:
-        """Regress the data's gradient on each θ, to mend its factor. Returns the points' latents."""
+        """Regress the data's gradient on each θ, to mend its factor. Returns the latents."""
         slopes = {(name, "scores"): own for name, own in self.split(scores).items()}
 
         def convert(name: str, fn: TorchDistribution, inputs: Values, result: Values) -> Tensor:

@@ -70,7 +70,7 @@ class ModelTarget:
         elif not torch.allclose(self(probes), self(probes), rtol=1e-10):
             raise RandomDensity(
                 "the model gives two densities at one point, so it has randomness outside its "
-                "sites, such as dropout or a subsample= of its own; take that out, or make it a site"
+                "sites, such as dropout or a subsample= of its own; remove it, or make it a site"
             )
         elif runner.vectorized:
             self.width = max(runner.chunk_size // 100, 1)

@@ -96,7 +96,7 @@ class Chains:
         return states, transitions
 
     def warm_up(self, size: float) -> State:
-        """Adapt in growing windows, until the chains' draws are worth about `size` independent ones.
+        """Adapt in growing windows, until the draws are worth about `size` independent ones.
 
         Returns the later states of these windows, end to end.
         """

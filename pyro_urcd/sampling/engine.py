@@ -68,7 +68,7 @@ def sample(target: Searchable, size: int, budget: Budget) -> Draws:
 
 
 def _along_ridge(target: Target, modes: Modes, size: int, budget: Budget) -> Draws:
-    """Chains without jumps. If they pass among the modes by themselves, they reach unseen ones too."""
+    """Chains without jumps. If those pass among the modes, they reach unseen ones too."""
     points = torch.cat([fit.points for fit in modes.fits])
     scores = torch.cat([fit.scores for fit in modes.fits])
     overall = Mixture.of([match_scores(points, scores, usual_rank(points.shape[1]))], [0.0])

@@ -91,8 +91,9 @@ def _first_peak(target: Searchable, budget: Budget) -> _Peak | None:
     fit = fit_gaussian(target, narrow, _FIT_STEPS, budget)
     if not _is_near(fit.gaussian, point[None]) or not math.isfinite(fit.elbo):
         # The peak may be a spike without mass, as in a funnel, so a plain start is tried too.
-        plain = Gaussian.diagonal(starts[0], torch.full_like(point, 0.1))
-        fit = max(fit, fit_gaussian(target, plain, _FIT_STEPS, budget), key=lambda fit: fit.elbo)
+        # Its scales are matched first, or the mean would slide towards that peak.
+        around = starts[0] + 0.3 * standard_normal(len(fit.points), point)
+        fit = max(fit, refit_gaussian(target, around, _FIT_STEPS, budget), key=lambda fit: fit.elbo)
     if not math.isfinite(fit.elbo):
         return None
     fit = _reparameterized(target, fit, budget)

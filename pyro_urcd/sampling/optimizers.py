@@ -91,7 +91,7 @@ def usual_rank(size: int) -> int:
 
 def measure(target: Target, gaussian: Gaussian, num_pairs: int | None = None) -> Fit:
     size = len(gaussian.loc)
-    usual = size + min(3 + target.width, 16) if size <= MAX_FULL else _LOW_RANK_DRAWS // 2
+    usual = size + min(4 + target.width // 4, 100) if size <= MAX_FULL else _LOW_RANK_DRAWS // 2
     half = standard_normal(max(num_pairs or 0, usual), gaussian.loc)
     noise = torch.stack([half, -half], 1).flatten(0, 1)
     points = gaussian.loc + gaussian.stretch(noise)
@@ -121,24 +121,29 @@ def fit_gaussian(target: Target, start: Gaussian, steps: int, budget: Budget) ->
         if len(start.loc) > MAX_FULL and step == _FEW_STEPS and best.misfit > _LARGE_MISFIT:
             found = measure(target, _natural_gradient(target, best.gaussian, 3 * steps, budget))
             return max(best, found, key=lambda fit: fit.elbo)
-        if level == len(_RATES) or num_flat == 2 or budget.is_spent(SEARCH_SHARE):
+        # Along a funnel, gains are hidden by noise, so a cheap target gets more steps without any.
+        patience = steps // 2 if best.misfit > 0.3 and target.width >= 100 else 2
+        if level == len(_RATES) or num_flat >= patience or budget.is_spent(SEARCH_SHARE):
             break
         own = best.gaussian.scores_at(best.gaussian.whiten(best.points))
         # The gradients' even part is no curvature, and would only make the Gaussian narrow.
         odd = best.scores - best.even_scores.repeat_interleave(2, 0)
         scores = own.lerp(odd + best.scores.mean(0), _RATES[level])
         matched = match_scores(best.points, scores, usual_rank(len(start.loc)))
-        move = matched.stretch(matched.pull_back(scores.mean(0, keepdim=True)))[0]
+        # Near the end, a covariance from the same draws would bias the mean.
+        frame = best.gaussian if num_flat > 1 else matched
+        move = frame.stretch(frame.pull_back(scores.mean(0, keepdim=True)))[0]
         trial = measure(target, matched._replace(loc=matched.loc + move))
         gain = trial.elbo - best.elbo
         error = min(2 * (best.misfit / len(best.points)) ** 0.5, 0.3) + 0.02
-        num_flat = num_flat + 1 if abs(gain) < error else 0
-        best, level = (trial, max(level - 1, 0)) if gain > -error else (best, level + 1)
+        num_flat = 0 if gain > error else num_flat + (gain > -error)
+        lowest = min(num_flat // 5, 3)  # slower steps then average the noise away
+        best, level = (trial, max(level - 1, lowest)) if gain > -error else (best, level + 1)
     return best
 
 
 def _natural_gradient(target: Target, gaussian: Gaussian, steps: int, budget: Budget) -> Gaussian:
-    """Mean-field steps on the ELBO, by the "sticking the landing" gradient (Roeder et al., 2017)."""
+    """Mean-field ascent of the ELBO, "sticking the landing" (Roeder et al., 2017)."""
     loc, scale = gaussian.loc, gaussian.scale
     for step in range(steps):
         half = standard_normal(4, loc)

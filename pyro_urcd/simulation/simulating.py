@@ -111,7 +111,7 @@ def simulate(
         num_samples: The number of runs; by default that of `posterior_samples`, or 1000.
         guide: A trained guide that supplies latents. The others follow their prior.
         posterior_samples: Draws that supply latents: a dict, perhaps grouped by chain, an `MCMC`
-            that has run, or an amortized `Posterior`.
+            that has run, or a `Posterior`.
         sites: The sites to return; all by default.
         resample: Latents to redraw from their conditional prior, as for new rows or groups.
         keep: Latents of rows to replay, because these rows are, or begin with, the training rows;

@@ -35,7 +35,7 @@ from .rows import Batch, Rows
 from .widening import calibrate_widths, widen
 
 # What narrowing the law by a fifth of a percent would gain.
-_TOLERANCES = {objectives.likelihood: 0.002, objectives.blended: 0.022}
+_TOLERANCES = (objectives.likelihood, 0.002), (objectives.blended, 0.022)
 
 
 def default_plan(signature: Signature, outcomes: Tensor, num_rows: int | None = None) -> Plan:
@@ -125,8 +125,8 @@ def train_law(
             law.history = train_embedding(law, rows, plan, progress)
         else:
             objective = objective or _default_objective(family, outcomes)
-            if outcomes.shape[1] == 1 and objective in _TOLERANCES:
-                tolerance = _TOLERANCES[objective]
+            tolerance = next((own for known, own in _TOLERANCES if known is objective), None)
+            if outcomes.shape[1] == 1 and tolerance is not None:
                 plan = plan._replace(
                     schedule=dataclasses.replace(plan.schedule, tolerance=tolerance)
                 )

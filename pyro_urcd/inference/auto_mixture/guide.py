@@ -18,10 +18,9 @@ from torch import Tensor, nn
 
 from ... import internals
 from ...distributions import GaussianMixture, SoftmaxMixture
-from ...execution.reachable import digest
 from ...execution.vmap import Values
 from ...model import BoundModel, LatentSpace, LogJoint, ModelStructure
-from ...model.call import Call, Model, leaves, parameter_names
+from ...model.call import Call, Model, parameter_names
 from ...model.handler import Handler, is_improper
 from ...model.tracing import Tracer, origin_of
 from ...sampling.gaussians import LOW_RANK, MAX_FULL, Mixture
@@ -29,6 +28,7 @@ from ...seeding import seeded
 from ..deltas import declare
 from . import stores
 from .by_component import Scored, score_components, weight_gain
+from .drift import ArgumentDigest
 from .local_latents import EncodedSite
 from .parameters import EncodedMixture, GlobalMixture
 from .rosenblatt import Rosenblatt
@@ -93,27 +93,29 @@ class AutoMixture(AutoContinuous):
         self.bound: BoundModel | None = None
         self._joints: dict[LatentSpace, LogJoint] = {}
         self.num_steps, self._elbos = 0, torch.zeros(())
-        self._seen: list[Any] = []  # the last training step's arguments
+        self._digest = ArgumentDigest()
 
     def take_own_name(self) -> None:
-        """Keep apart from other guides, whose entries in the parameter store would replace its own."""
+        """Keep apart from other guides, whose entries in the store would replace its own."""
         internals.rename(self, f"AutoMixture_{uuid.uuid4().hex[:8]}")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "AutoMixture":
-        """A copy has parameters of its own, and the same model."""
-        shared = "_model", "bound", "_joints", "_seen", "prototype_trace", "encoded", "_space"
+        """A copy has the same model, and parameters of its own, in the store too."""
+        shared = "_model", "bound", "_joints", "prototype_trace", "encoded", "_space"
         memo.update({id(own): own for name in shared if (own := vars(self).get(name)) is not None})
         memo[id(self._given[0])] = self._given[0]
         twin = memo[id(self)] = type(self).__new__(type(self))
-        vars(twin).update(copy.deepcopy(vars(self), memo))
-        if self.master is not None and id(self.master()) in memo:
+        twin.__dict__.update(copy.deepcopy(vars(self), memo))
+        if self.master is None:
+            twin.take_own_name()
+        elif id(self.master()) in memo:
             twin.master = weakref.ref(memo[id(self.master())])
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
         """As with Pyro's autoguides, a pickle leaves the model behind."""
         cleared = dict.fromkeys(["_model", "master", "bound"])
-        return self.__dict__ | cleared | {"_given": (None, {}), "_joints": {}, "_seen": []}
+        return self.__dict__ | cleared | {"_given": (None, {}), "_joints": {}}
 
     @property
     def structure(self) -> ModelStructure:
@@ -148,10 +150,14 @@ class AutoMixture(AutoContinuous):
             bound = BoundModel.restore(model, call, self.recorded.structure, known)
         arguments = self.recorded.encoder_arguments if self.recorded else {}
         self.encoded = {n: EncodedSite(bound, sites[n], arguments.get(n)) for n in encoders}
-        names = [name for name in sites if name not in encoders]
-        if not encoders:
-            names = stores.stored_sites(self._pyro_name, bound.structure, names)
-        self._space = LatentSpace(bound, names)
+        self._space = LatentSpace(bound, [name for name in sites if name not in encoders])
+        for names in (
+            () if encoders else stores.covered_sites(self._pyro_name, bound.structure, sites)
+        ):
+            if stores.holds(self._pyro_name, self._tag(space := LatentSpace(bound, names)), names):
+                self._space = space
+                break
+        names, self.latent_dim = list(self._space.sites), self._space.size
         bounds_from = {own for name in names for own in bound.structure.sites[name].bounds_from}
         self._has_moving_bounds = bool(bounds_from & set(names))
         refuse_unsupported(bound.structure, sites, encoders)
@@ -181,19 +187,9 @@ class AutoMixture(AutoContinuous):
             self._joints = {own: LogJoint(model, own, summed) for own in spaces}
         if not space.size:
             return
-        rank = space.size if space.size <= MAX_FULL else LOW_RANK
-        rank = rank if self.rank is None else self.rank
-        layout = [(name, tuple(shape)) for name, shape in space.shapes.items()], count, rank
-        tag = f"{zlib.crc32(repr(layout).encode()):08x}"
-        self._record = stores.record_name(self._pyro_name, tag, space.sites)
-        is_stored = f"{self._pyro_name}.mixture.start_{tag}" in pyro.get_param_store()
-        modes = self.fitted
-        if (
-            modes is None
-            and self._joints
-            and self.recorded is None
-            and not (is_stored and self._record in pyro.get_param_store())
-        ):
+        rank, tag, modes = self._rank(space), self._tag(space), self.fitted
+        is_known = modes or self.recorded or stores.holds(self._pyro_name, tag, space.sites)
+        if self._joints and not is_known:
             joint = self._joints[space].at(model.call, others, bool(others)).in_float64()
             modes = search(joint, known, count, self._tempering())
             self.bound = model.with_obstacle(joint.runner.obstacle)
@@ -204,33 +200,22 @@ class AutoMixture(AutoContinuous):
             start = start._replace(log_mass=start.log_mass.clamp(min=-3))
         del self.mixture
         self.mixture = GlobalMixture(start, is_settled, tag)
-        self.mixture.state[1] = self._digest(model.call) if self.recorded is None else -1
+        self.mixture.train_on(self._digest(model.call, self._tempering()))
         self._has_subsamples = bool(self._joints) and _subsamples(model)
+
+    def _rank(self, space: LatentSpace) -> int:
+        usual = space.size if space.size <= MAX_FULL else LOW_RANK
+        return usual if self.rank is None else self.rank
+
+    def _tag(self, space: LatentSpace) -> str:
+        shapes = [(name, tuple(shape)) for name, shape in space.shapes.items()]
+        layout = shapes, self.num_components, self._rank(space)
+        return f"{zlib.crc32(repr(layout).encode()):08x}"
 
     def _tempering(self) -> float:
         """The power of the density that the ELBO aims at, if the guide is scaled like its model."""
         is_scaled = any(self.structure.sites[name].is_scaled for name in self._space.sites)
         return 1 / float(torch.as_tensor(internals.outer_scale()).mean()) if is_scaled else 1.0
-
-    def _digest(self, call: Call) -> int:
-        """A number that float32 holds, and that changes with the posterior."""
-        return zlib.crc32(digest(call.values, self._tempering()).encode()) % 2**24
-
-    def _follow_arguments(self, call: Call) -> None:
-        """Training on other arguments than before means that the posterior moves."""
-        items = leaves(call.values)
-        writes = [
-            internals.num_writes(own)
-            for own in items
-            if isinstance(own, Tensor) and not own.is_inference()
-        ]
-        marks = [*map(id, items), *writes, self._tempering()]
-        if self._seen and self._seen[0] == marks:
-            return
-        self._seen, state, new = [marks, items], self.mixture.state, self._digest(call)
-        if state[1] not in (-1, new):
-            self.mixture.unsettle()
-        state[1] = new
 
     def _other_latents(self, call: Call) -> Values:
         """One draw of the whole guide and its subsamples, if this mixture is not all of it."""
@@ -244,7 +229,7 @@ class AutoMixture(AutoContinuous):
         self._owner.plates = plates
         return values | indices
 
-    def get_posterior(self) -> SoftmaxMixture:
+    def get_posterior(self, *args: Any, **kwargs: Any) -> SoftmaxMixture:
         """The mixture over the unconstrained global latents, laid end to end."""
         return self._global()[0]
 
@@ -273,7 +258,8 @@ class AutoMixture(AutoContinuous):
             result |= self._initial
         elif self._space.size:
             if self.bound is not None:
-                self.mixture.state = stores.shared(self._record, self.mixture.state)
+                record = stores.record_name(self._pyro_name, self.mixture.tag, self._space.sites)
+                self.mixture.state = stores.shared(record, self.mixture.state)
             law = self._global_site(call)
             vectors = pyro.sample(f"_{self._pyro_name}_latent", law, infer={"is_auxiliary": True})
             result |= _declare(self._space, *self._decode(vectors, call, overlap=True), plates)
@@ -310,7 +296,7 @@ class AutoMixture(AutoContinuous):
 
     def _global_site(self, call: Call) -> Any:
         if torch.is_grad_enabled() and self._joints and self.mixture.relative:
-            self._follow_arguments(call)
+            self.mixture.train_on(self._digest(call, self._tempering()))
         mixture, frozen = self._global()
         if not torch.is_grad_enabled():
             return frozen
@@ -355,7 +341,7 @@ class AutoMixture(AutoContinuous):
         """The mixture as a bijection, as `NeuTraReparam` needs it."""
         if self.encoded:
             raise NotImplementedError("a guide with encoders depends on the model's arguments")
-        return Rosenblatt(self.get_posterior())
+        return Rosenblatt(_pathwise(self.get_posterior()))
 
     def _unpack_latent(self, latent: Tensor) -> Iterator[tuple[internals.Message, Tensor]]:
         for name, free in self._space.split(latent, overlap=True).items():
@@ -389,7 +375,7 @@ class AutoMixture(AutoContinuous):
         return laws
 
     def _drawn(self, levels: Sequence[float], laws: Any, args: Any, kwargs: Any) -> Values:
-        """Quantiles that need the model: of sites with moving bounds, and of reparameterised ones."""
+        """Quantiles that need the model: where bounds move, and of reparameterised sites."""
         if self.bound is None:
             return {}
         structure, own = self.structure, {name for space, _ in laws for name in space.sites}

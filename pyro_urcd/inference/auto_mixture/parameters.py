@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ...distributions import GaussianMixture, SoftmaxMixture
 from ...nn import MovingGaussians
 from ...transport.clusters import k_means
+from .drift import UNKNOWN
 
 
 class Start(NamedTuple):
@@ -39,13 +40,13 @@ class GlobalMixture(PyroModule):
         tag: Ends the parameters' names, so that guides for other sites keep apart in the store.
 
     Attributes:
-        state: `relative`, and a digest of the arguments that it holds for, or −1 before training.
+        state: `relative`, and a digest of the arguments that it holds for.
     """
 
     def __init__(self, start: Start, relative: bool, tag: str) -> None:
         super().__init__()
         count, self.size = start.loc.shape
-        self.full, self.state = start.frame.dim() == 3, torch.tensor([float(relative), -1.0])
+        self.full, self.state = start.frame.dim() == 3, torch.tensor([float(relative), UNKNOWN])
         extra = torch.zeros_like(start.frame)
         if not self.full:  # a factor of zero has no gradient
             is_unset = (start.factor == 0).all(1, keepdim=True)
@@ -54,7 +55,7 @@ class GlobalMixture(PyroModule):
         offsets = torch.cat([start.loc.new_zeros(count, 1 + 2 * self.size), extra.flatten(1)], 1)
         # The start is never trained. It is a parameter so that the parameter store saves it.
         first = torch.cat([start.log_mass[:, None], start.loc, start.frame.flatten(1)], 1)
-        self.names = f"start_{tag}", f"offsets_{tag}"
+        self.tag, self.names = tag, (f"start_{tag}", f"offsets_{tag}")
         for name, value in zip(self.names, (first, offsets), strict=True):
             setattr(self, name, PyroParam(value))
 
@@ -63,12 +64,14 @@ class GlobalMixture(PyroModule):
         return bool(self.state[0])
 
     @torch.no_grad()
-    def unsettle(self) -> None:
-        """From now on the means move in plain units."""
-        start, offsets = (getattr(self, name).data for name in self.names)
-        start[:, 1 : 1 + self.size] = self()[1].components.mean
-        offsets[:, 1 : 1 + self.size] = 0
-        self.state[0] = 0
+    def train_on(self, digest: int) -> None:
+        """Note the arguments. After a change, the means move in plain units from where they are."""
+        if self.state[1] not in (UNKNOWN, digest):
+            start, offsets = (getattr(self, name).data for name in self.names)
+            start[:, 1 : 1 + self.size] = self()[1].components.mean
+            offsets[:, 1 : 1 + self.size] = 0
+            self.state[0] = 0
+        self.state[1] = digest
 
     def forward(self) -> tuple[SoftmaxMixture, SoftmaxMixture]:
         """The mixture, and a copy without gradients."""

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Transform, constraints
 
-from ...distributions import GaussianMixture, SoftmaxMixture
+from ...distributions import GaussianMixture
 from ...distributions.kernels import LOG_SQRT_2PI
 
 _BISECTIONS = 40
@@ -20,13 +20,10 @@ class Rosenblatt(Transform):
     domain = codomain = constraints.real_vector
     bijective = True
 
-    def __init__(self, mixture: SoftmaxMixture) -> None:
+    def __init__(self, mixture: GaussianMixture) -> None:
         super().__init__()
-        is_plain = isinstance(mixture, GaussianMixture) and mixture.scale_tril is None
-        parts = mixture.components
-        factors = parts.stddev.diag_embed() if is_plain else parts.scale_tril
         self.log_weights = mixture.logits.detach().double().log_softmax(-1)
-        self.loc, self.factors = parts.mean.detach().double(), factors.detach().double()
+        self.loc, self.factors = mixture.loc.detach().double(), mixture.scale_tril.detach().double()
         self.parts = dist.MultivariateNormal(self.loc, scale_tril=self.factors, validate_args=False)
 
     def _call(self, noise: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ def refuse_unsupported(
 
 
 def search(joint: LogJoint, initial: Values, count: int, tempering: float) -> Mixture | None:
-    """Gaussians on up to `count` modes; None if the density is random, or zero wherever it looks."""
+    """Gaussians on up to `count` modes; None if the density is random, or zero everywhere."""
     guesses = {name: initial[name][None] for name in joint.space.sites}
     with Budget(progress=None) as budget, torch.no_grad():
         try:

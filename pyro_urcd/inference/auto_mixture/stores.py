@@ -18,23 +18,27 @@ def record_name(guide: str, tag: str, sites: Collection[str]) -> str:
     return f"{guide}{_MARK}{tag}{json.dumps(list(sites))}"
 
 
-def stored_sites(guide: str, structure: ModelStructure, latents: list[str]) -> list[str]:
-    """The latents that a guide of this name was trained on, or all if the store has no such guide.
+def holds(guide: str, tag: str, sites: Collection[str]) -> bool:
+    """Whether the store has a mixture for this guide and layout."""
+    store = pyro.get_param_store()
+    return f"{guide}.mixture.start_{tag}" in store and record_name(guide, tag, sites) in store
 
-    Others must be outcomes, which nothing observed or trained depends on: a model that is called
-    without its data has them as latents.
+
+def covered_sites(
+    guide: str, structure: ModelStructure, latents: Collection[str]
+) -> list[list[str]]:
+    """The sites of the stored guides of this name that lack only outcomes, most sites first.
+
+    A model that is called without its data has them as latents, on which nothing else depends.
     """
-    prefix, choices = guide + _MARK, []
-    for name in (name for name in list(pyro.get_param_store().keys()) if name.startswith(prefix)):
-        sites = json.loads(name[name.index("[", len(prefix)) :])
-        needed = (
-            structure.ancestors([*sites, *structure.names("observed", "fixed", "factor")])
-            if set(sites) <= set(latents)
-            else None
-        )
-        if needed is not None and not needed & set(latents) - set(sites):
-            choices.append(sites)
-    return max(choices, key=len, default=latents)
+    prefix, found = guide + _MARK, []
+    scored = structure.names("observed", "fixed", "factor")
+    for name in list(pyro.get_param_store().keys()):
+        sites = json.loads(name[name.index("[", len(prefix)) :]) if name.startswith(prefix) else []
+        if sites and set(sites) <= set(latents):
+            lacking = set(latents) - set(sites)
+            found += [sites] * lacking.isdisjoint(structure.ancestors([*sites, *scored]))
+    return sorted(found, key=len, reverse=True)
 
 
 def shared(name: str, tensor: Tensor) -> Tensor:
