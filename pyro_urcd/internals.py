@@ -15,7 +15,7 @@ import pyro
 import torch
 from pyro.infer.autoguide import AutoGuide
 from pyro.infer.reparam import reparam
-from pyro.ops.einsum import torch_log
+from pyro.ops import special
 from pyro.poutine import condition_messenger, runtime, subsample_messenger
 from pyro.poutine.messenger import Messenger, _bound_partial
 from pyro.poutine.reparam_messenger import ReparamHandler
@@ -64,9 +64,10 @@ class replaced(AbstractContextManager[None]):
 
 @contextmanager
 def plain_functions(safe_log: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """Replace the autograd functions that vmap refuses: Dirichlet's draw and enumeration's log."""
+    """Replace the autograd functions that vmap refuses: Dirichlet's draw and Pyro's safe log."""
     sampler = types.SimpleNamespace(apply=torch._sample_dirichlet)
-    with replaced(dirichlet, "_Dirichlet", sampler), replaced(torch_log, "safe_log", safe_log):
+    log = types.SimpleNamespace(apply=safe_log)
+    with replaced(dirichlet, "_Dirichlet", sampler), replaced(special, "_SafeLog", log):
         yield
 
 
@@ -87,6 +88,10 @@ def parts_of(item: Distribution | transforms.Transform) -> list[Any]:
 
 def is_validating() -> bool:
     return Distribution._validate_args
+
+
+def validates(law: Distribution) -> bool:
+    return getattr(law, "_validate_args", True)
 
 
 def validated_as_usual(law: Distribution) -> Distribution:

@@ -277,6 +277,22 @@ def test_supports_that_move_and_lags():
     assert post.log_prob({"top": 0.5, "slope": [0.2, 0.7]}).isinf().tolist() == [False, True]
 
 
+def test_rounding_noise_far_out_is_no_mode():
+    def model():
+        noise = dist.Normal(torch.zeros(1), pyro.sample("s", dist.LogNormal(0.0, 1.0))).to_event(1)
+        first, error = (dist.Normal(torch.zeros(1), own).to_event(1) for own in (1.0, 0.5))
+        law = dist.GaussianHMM(first, torch.eye(1), noise, torch.eye(1), error)
+        pyro.sample("y", law, obs=Y[:, None])
+
+    def log_density(s):
+        steps = torch.arange(1, 7)
+        covariance = 1 + s[:, None, None] ** 2 * steps.minimum(steps[:, None]) + torch.eye(6) / 4
+        data = dist.MultivariateNormal(torch.zeros(6).double(), covariance).log_prob(Y)
+        return data + dist.LogNormal(0.0, 1.0).log_prob(s)
+
+    assert_on_grid(urcd.posterior(model, seed=0), log_density, s=torch.linspace(0.005, 8, 800))
+
+
 def test_a_wall_that_the_data_set():
     def model(y):
         top = pyro.sample("top", dist.Exponential(0.1))
@@ -524,3 +540,132 @@ def with_a_bug(y):
 def test_mistakes_are_named(model, y, options, message):
     with pytest.raises((ValueError, RuntimeError), match=message):
         urcd.posterior(model, y, seed=0, **options)
+
+
+def observe(law, value):
+    pyro.sample("y", law, obs=torch.as_tensor(value))
+
+
+def shifted(law, loc, scale=1.0):
+    return dist.TransformedDistribution(law, dist.transforms.AffineTransform(loc, scale))
+
+
+# Each observes something of a standard normal `a`, and has this log-likelihood.
+BOUNDED = {
+    "masked bound": (
+        lambda a: observe(
+            dist.Uniform(-5.0, a).expand([2]).mask(torch.tensor([True, False])).to_event(1),
+            [0.5, 9.0],
+        ),
+        lambda a: (a > 0.5).log() - (a + 5).log(),
+    ),
+    "shifted": (
+        lambda a: observe(shifted(dist.Exponential(1.0), a), 0.5),
+        lambda a: (a < 0.5).log() + a - 0.5,
+    ),
+    "residual": (
+        lambda a: observe(dist.Exponential(1.0), 0.5 - a),
+        lambda a: (a < 0.5).log() + a - 0.5,
+    ),
+    "rate": (lambda a: observe(dist.Poisson(a + 1), 0.0), lambda a: (a > -1).log() - a - 1),
+    "chance": (
+        lambda a: observe(dist.Bernoulli(a.abs()), 1.0),
+        lambda a: (a.abs() * (a.abs() < 1)).log(),
+    ),
+    "fraction": (
+        lambda a: observe(dist.Poisson(a.exp(), validate_args=False), 1.5),
+        lambda a: 1.5 * a - a.exp() - math.lgamma(2.5),
+    ),
+    "series": (
+        lambda a: observe(
+            dist.DiscreteHMM(torch.zeros(1), torch.zeros(1, 1), dist.Normal(a[None], 1.0)), Y
+        ),
+        lambda a: dist.Normal(a[:, None], 1.0).log_prob(Y).sum(1),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BOUNDED)
+def test_there_is_no_density_out_of_bounds(name):
+    observation, log_likelihood = BOUNDED[name]
+    post = urcd.posterior(lambda: observation(normal("a")), seed=0)
+    prior, axis = dist.Normal(0.0, 1.0), torch.linspace(-4.499, 4.501, 3001)
+    evidence = assert_on_grid(post, lambda a: log_likelihood(a) + prior.log_prob(a), a=axis)
+    assert post.log_evidence == pytest.approx(evidence, abs=0.08)
+
+
+@pytest.mark.parametrize(
+    "prior",
+    [
+        shifted(dist.Beta(1.0, 1.0), -1.0, 2.0),
+        dist.MixtureSameFamily(
+            dist.Categorical(torch.ones(2)), dist.Normal(0.0, torch.tensor([0.5, 2.0]))
+        ),
+    ],
+)
+def test_priors_whose_supports_torch_declares_loosely(prior):
+    post = urcd.posterior(lambda: pyro.sample("a", prior), seed=0)
+    draws = prior.sample((100_000,))
+    assert_moments(post.samples["a"], draws.mean(), draws.std())
+
+
+@pytest.mark.parametrize("kind", ["vector", "simplex", "matrix"])
+def test_masked_entries_that_reach_nothing_count_for_nothing(kind):
+    mask = torch.tensor([True, False])
+
+    def model():
+        if kind == "vector":
+            return pyro.sample("a", dist.Normal(torch.zeros(2), 3.0).mask(mask).to_event(1))
+        law = dist.Dirichlet(torch.ones(3) * 2) if kind == "simplex" else dist.LKJCholesky(3, 2.0)
+        with pyro.plate("rows", 2), poutine.mask(mask=mask):
+            pyro.sample("a", law)
+
+    assert urcd.posterior(model, seed=0).log_evidence == pytest.approx(0, abs=0.05)
+
+
+def test_a_masked_entry_that_is_used_has_a_flat_prior():
+    def model():
+        a = pyro.sample(
+            "a", dist.Normal(torch.zeros(2), 1.0).mask(torch.tensor([True, False])).to_event(1)
+        )
+        observe(dist.Normal(a, 1.0).to_event(1), [3.0, 3.0])
+
+    post = urcd.posterior(model, seed=0)
+    assert_moments(post.samples["a"], [1.5, 3.0], [0.5**0.5, 1.0])
+    assert post.log_evidence is None
+
+
+@pytest.mark.parametrize("kind", [dist.Categorical, dist.OneHotCategorical])
+def test_gaps_in_discrete_data(kind):
+    labels = torch.tensor([0, 2, 2, -1, 1, -1])
+    y = labels if kind is dist.Categorical else torch.eye(3)[labels]
+
+    def model():
+        p = pyro.sample("p", dist.Dirichlet(torch.ones(3)))
+        with pyro.plate("rows", 6):
+            pyro.sample("y", kind(p), obs=y, obs_mask=labels >= 0)
+
+    post = urcd.posterior(model, seed=0)
+    imputed = post.samples["y"][:, 3]
+    shares = imputed.bincount() / 4000 if kind is dist.Categorical else imputed.mean(0)
+    assert torch.allclose(shares, torch.tensor([2, 2, 3]) / 7, atol=0.04)
+    assert post.log_evidence == pytest.approx(math.log(2 * 2 / 720), abs=0.05)
+
+
+def test_a_scale_counts_rows_with_discrete_latents_as_repeated():
+    post = urcd.posterior(lambda: weighted_clusters(Y), seed=0)
+    repeated = urcd.posterior(clusters, Y.repeat(3), seed=0)
+    assert post.log_evidence == pytest.approx(repeated.log_evidence, abs=0.06)
+    assert torch.allclose(post.samples["k"].mean(0), repeated.samples["k"].mean(0)[:6], atol=0.06)
+
+
+def weighted_clusters(y):
+    shift = normal("shift")
+    with pyro.plate("rows", len(y)), poutine.scale(scale=3):
+        pyro.sample("y", dist.Normal(shift + 2 * pyro.sample("k", dist.Bernoulli(0.3)), 0.7), obs=y)
+
+
+def test_mass_that_float64_cannot_resolve_is_not_vouched_for():
+    with pytest.warns(UserWarning, match="nearer to a bound"):
+        post = urcd.posterior(lambda: pyro.sample("p", dist.Beta(5.0, 0.05)), max_time=3, seed=0)
+    assert (post.reliable, post.log_evidence) == (False, None)

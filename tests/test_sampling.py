@@ -91,6 +91,15 @@ def test_a_model_is_recorded_with_one_logarithm_for_a_shared_scale():
     assert target_of(model).width > 500  # the data fold into one number
 
 
+def test_pyros_hidden_markov_model_is_recorded():
+    def model():
+        moves = pyro.sample("moves", dist.Dirichlet(torch.ones(2, 2)).to_event(1)).log()
+        law = dist.DiscreteHMM(torch.zeros(2), moves, dist.Normal(torch.arange(2.0), 1.0))
+        pyro.sample("y", law, obs=DATA.float())
+
+    assert target_of(model).width > 50
+
+
 def test_double_precision_reaches_constants_and_buffers():
     buffer = torch.zeros(2)
     with DoublePrecision():

@@ -32,6 +32,8 @@ class FittedMixture:
 
     @cached_property
     def mixture(self) -> Mixture:
+        if (count := len(next(iter(self.samples.values())))) < 100:
+            raise ValueError(f"a density needs num_samples of at least 100, got {count}")
         with seeded(0), torch.no_grad():
             points = self.joint.encode(self.samples)
             usable = points.isfinite().all(1)  # a draw may have been rounded onto a bound

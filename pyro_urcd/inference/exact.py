@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .. import internals
 from ..data.arrays import narrow_columns, require_count
 from ..execution.isolation import is_numerical, isolated
 from ..execution.precision import DoublePrecision
@@ -15,7 +16,7 @@ from ..model import BoundModel, LatentSpace, LogJoint
 from ..model.call import Call, Model
 from ..model.centring import RescaledSpace
 from ..model.enumeration import summable
-from ..model.handler import RETURN, support_of
+from ..model.handler import RETURN, base_of, support_of
 from ..model.target import ModelTarget
 from ..sampling import engine
 from ..sampling.engine import Draws
@@ -94,13 +95,20 @@ def warn_of(problems: Iterable[str], stacklevel: int) -> None:
 
 
 def _inspected(model: Model, call: Call) -> BoundModel:
+    def inspect() -> BoundModel:
+        bound = BoundModel.inspect(model, call)
+        if bound.structure.parameters:  # any that are new stay in the store until the call ends
+            with internals.validation(False):
+                bound.run(bound.latents)
+        return bound
+
     try:
-        return BoundModel.inspect(model, call)
+        return inspect()
     except Exception as error:
         if not is_numerical(error):
             raise
     with DoublePrecision():  # a kernel's jitter, say, is lost in float32
-        return BoundModel.inspect(model, call)
+        return inspect()
 
 
 def _refuse_unsupported(model: BoundModel, size: int) -> None:
@@ -119,17 +127,21 @@ def _refuse_unsupported(model: BoundModel, size: int) -> None:
             f"num_samples={size} draws would hold {total} numbers, and the limit is {_MAX_NUMBERS}"
         )
     for name in structure.names("observed", "fixed"):
-        site, value, support = (
-            structure.sites[name],
-            model.example[name],
-            support_of(model.laws[name]),
-        )
+        site, value = structure.sites[name], model.example[name]
+        support = support_of(model.laws[name])
         if site.is_masked or site.observes_draws:
             continue
         if value.isnan().any():
             raise ValueError(f"the data of {name!r} have NaN; leave them out, or pass obs_mask=")
-        if support is not None and not site.bounds and not support.check(value).all():
+        is_outside = support is not None and not site.bounds and not support.check(value).all()
+        if is_outside and _is_validated(model, name):
             raise ValueError(f"the data of {name!r} are outside its support, {site.support}")
+
+
+def _is_validated(model: BoundModel, name: str) -> bool:
+    """Whether Pyro would check a site's data; `validate_args=False` allows fractional counts."""
+    with internals.validation(True):
+        return internals.validates(base_of(model.run(model.latents, last=name).laws[name]))
 
 
 def from_density(
@@ -172,7 +184,9 @@ def result_of(joint: LogJoint, draws: Draws, derived: Sequence[str]) -> Posterio
                 values[name].is_floating_point() and model.example[name].dtype != torch.float64
             )
             samples[name] = narrow_columns(values[name]) if is_narrow else values[name]
-    if any(site.is_improper for site in model.structure.sites.values()):
+    if draws.method != "network" and (names := joint.space.rounded_off(points)):
+        figures["problems"] += (f"draws of {names} lie nearer to a bound than float64 can tell",)
+    if figures["problems"] or not joint.space.is_proper:
         figures["log_evidence"] = None
     model = dataclasses.replace(model, call=joint.call)
     if joint.space.size:

@@ -55,7 +55,7 @@ def compare(guessed: Values, exact: Values, unused: Values) -> dict[str, GuideEr
         widths = true[2] - true[0]
         counts = widths > 0
         if name in unused:
-            counts &= ~unused[name][(..., *[None] * (widths.dim() - unused[name].dim()))]
+            counts &= ~unused[name]
         if counts.any():
             shifts = (3.29 * (own[1] - true[1]) / widths)[counts]
             ratios = ((own[2] - own[0]) / widths)[counts]

@@ -25,7 +25,7 @@ from .saved_models import checked_model, model_record
 
 def amortized_record(guide: AmortizedGuide) -> Record:
     model, estimator, local = guide.joint.model, guide.estimator, guide.estimator.local
-    latents = {name: model.example[name] for name in model.structure.names("latent")}
+    latents = model.latents
     return {
         **model_record(model, latents, keeps_covariates=True),
         "inferred": list(guide.joint.space.sites),

@@ -99,11 +99,15 @@ class BoundModel:
             trace = first_success(lambda: Tracer(latents, subsampled).run(function, call))
         return cls(function, call, structure, trace.values, trace.laws)
 
+    @property
+    def latents(self) -> Values:
+        """The example's values of the latents."""
+        return {name: self.example[name] for name in self.structure.names("latent")}
+
     def at(self, call: Call, data: Values) -> "BoundModel":
         """The model at other arguments and data, with latents of the same shapes."""
-        latents = {name: self.example[name] for name in self.structure.names("latent")}
         with self.running():
-            run = self.run(latents | data, call)
+            run = self.run(self.latents | data, call)
         return replace(self, call=call, example=run.values, laws=run.laws)
 
     def running(self) -> AbstractContextManager[None]:

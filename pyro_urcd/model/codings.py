@@ -17,7 +17,7 @@ from torch.nn.functional import logsigmoid, softplus
 
 from ..distributions import SoftmaxMixture
 from ..distributions.kernels import LOG_SQRT_2PI
-from .handler import base_of, support_of
+from .handler import base_of, bounds_of, support_of
 
 CIRCLE = "circle"  # the name of that support
 _CIRCULAR = torch.distributions.VonMises, dist.SineBivariateVonMises, dist.SineSkewed
@@ -54,11 +54,15 @@ def coding_for(name: str, fn: TorchDistribution, soft_box: bool, bumps: bool = T
     if support is constraints.boolean:
         return _integers(0, 1, bumps)
     if soft_box and isinstance(base, torch.distributions.Uniform):
-        return _Bijection(_ToBox(base.low, base.high), support)
+        return Bijection(_ToBox(base.low, base.high), support)
     if support is not None and support.is_discrete and hasattr(support, "lower_bound"):
         return _integers(support.lower_bound, getattr(support, "upper_bound", math.inf), bumps)
+    if isinstance(base, torch.distributions.MixtureSameFamily):  # torch wraps its support
+        parts = base.component_distribution
+        if not bounds_of(parts, Tensor):
+            return coding_for(name, parts, soft_box, bumps)
     try:
-        return _Bijection(biject_to(fn.support), support)
+        return Bijection(biject_to(fn.support), support)
     except (AttributeError, NotImplementedError):
         raise ValueError(
             f"the latent {name!r} has the support {support}, which cannot be mapped to the reals; "
@@ -66,7 +70,7 @@ def coding_for(name: str, fn: TorchDistribution, soft_box: bool, bumps: bool = T
         ) from None
 
 
-class _Bijection:
+class Bijection:
     def __init__(self, transform: Transform, support: Any) -> None:
         self.transform, self.support = transform, support
 

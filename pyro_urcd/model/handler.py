@@ -22,6 +22,7 @@ from ..distributions.tensors import broadcast_shapes, element_support
 from ..execution.vmap import Values
 from ..internals import Message
 from .call import Call, Model
+from .validity import restricted, validity
 
 RETURN = "_RETURN"
 _WRAPPERS = torch.distributions.Independent, dist.MaskedDistribution, ExpandedDistribution
@@ -62,10 +63,12 @@ class Handler(Messenger):
             latent must be given or summed.
         copies: False saves the copies, where the model is known to write into no site's value.
         last: A site after which the run ends, as before a costly simulator starts.
+        strict: Whether to check the bounds of all scored values and parameters, in `conditions`.
 
     Attributes:
         values: The recorded values, with the return value.
         laws: Every site's distribution.
+        conditions: What must all be true for the density not to be zero.
         drawn: The latents that were drawn from their prior.
         factors: The names of the factors.
     """
@@ -82,6 +85,7 @@ class Handler(Messenger):
         scored: Container[str] | None = (),
         copies: bool = True,
         last: str | None = None,
+        strict: bool = False,
     ) -> None:
         super().__init__()
         self.given, self.convert = given or {}, convert
@@ -91,6 +95,8 @@ class Handler(Messenger):
         self.values: Values = {}
         self.laws: dict[str, Any] = {}
         self.terms: dict[str, Term] = {}
+        self.strict = strict
+        self.conditions: list[Tensor] = []
         self.drawn: list[str] = []
         self.factors: list[str] = []
 
@@ -171,7 +177,7 @@ class Handler(Messenger):
             raise ValueError(f"the model has two sample sites named {name!r}")
         self.laws[name] = fn
         if (self.scored is None or name in self.scored) and not internals.is_deterministic(msg):
-            log_prob = _log_prob(fn, without_gaps(msg))
+            log_prob = self._log_prob(msg)
             self.terms[name] = Term(log_prob, msg["scale"], msg["mask"], msg["cond_indep_stack"])
         if isinstance(fn, _ROUNDS_TO_ZERO) and self.drawn[-1:] == [name]:
             # One float32 draw in ten million is exactly zero, which no scale may be.
@@ -185,27 +191,36 @@ class Handler(Messenger):
         if name == self.last:
             raise _Done
 
+    def _log_prob(self, msg: Message) -> Tensor:
+        """Torch scores values outside a support wrongly, which matters where latents set it."""
+        fn, value = msg["fn"], without_gaps(msg)
+        log_prob = fn.log_prob(value)
+        if not self.strict:
+            return restricted(log_prob, fn, value) if bounds_of(fn, Tensor) else log_prob
+        hidden = False if msg["mask"] is None else ~torch.as_tensor(msg["mask"])
+        self.conditions += [
+            (own if hidden is False else own | hidden).all() for own in validity(fn, value)
+        ]
+        return log_prob
+
 
 def without_gaps(msg: Message) -> Tensor:
-    """A site's value, with another datum for each masked NaN, which would spoil all gradients."""
+    """A site's data, with another datum where a masked one is NaN or an integer.
+
+    The NaN would spoil all gradients, and a code such as −1 could not be looked up.
+    """
     value, mask, fn = msg["value"], msg["mask"], msg["fn"]
     if not isinstance(mask, Tensor):
         mask, fn = internals.own_mask(fn), base_of(fn)
-    if not isinstance(mask, Tensor) or not msg["is_observed"] or not value.is_floating_point():
+    if not isinstance(mask, Tensor) or not msg["is_observed"] or value.dtype == torch.bool:
         return value
     hidden = ~mask[(..., *[None] * len(fn.event_shape))]
+    if hidden.dim() > value.dim() or not value.numel():
+        return value
+    if not value.is_floating_point():
+        return torch.where(hidden, torch.where(hidden, 0, value).max(), value)
     filler = value.detach().nan_to_num(-torch.inf).max().nan_to_num(neginf=1)
-    return (
-        value if hidden.dim() > value.dim() else torch.where(hidden & value.isnan(), filler, value)
-    )
-
-
-def _log_prob(fn: TorchDistribution, value: Tensor) -> Tensor:
-    """Torch scores values outside a support wrongly, which matters where latents set it."""
-    log_prob = fn.log_prob(value)
-    if bounds_of(fn, Tensor) and internals.own_mask(fn) is None:
-        return log_prob.masked_fill(~fn.support.check(value), -torch.inf)
-    return log_prob
+    return torch.where(hidden & value.isnan(), filler, value)
 
 
 def support_of(fn: TorchDistribution) -> Any:

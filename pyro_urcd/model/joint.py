@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -53,7 +54,7 @@ class LogJoint:
         return other
 
     def in_float64(self) -> "LogJoint":
-        """The same density, with every step of the model taken in double precision."""
+        """The density in double precision throughout, and zero for any parameter out of bounds."""
         other = copy.copy(self)
         other.space, other.is_double = self.space.in_float64(), True
         return other
@@ -78,8 +79,14 @@ class LogJoint:
             if self.summed:
                 total = summed_log_density(self.model, inputs | self.given, self.summed, options)
             elif plate is None:
-                terms = self.model.run(inputs | self.given, scored=None, **options).terms
-                total = sum((term.weighted().sum() for term in terms.values()), torch.zeros(()))
+                own = self.model.run(
+                    inputs | self.given, scored=None, strict=self.is_double, **options
+                )
+                total = sum((term.weighted().sum() for term in own.terms.values()), torch.zeros(()))
+                if own.conditions:
+                    total = total.where(
+                        functools.reduce(torch.logical_and, own.conditions), -torch.inf
+                    )
             else:
                 total = self._by_row(
                     self.model.run(inputs | self.given, scored=None, **options), plate

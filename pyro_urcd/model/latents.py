@@ -1,7 +1,6 @@
 """`LatentSpace`: latent sites as one unconstrained vector."""
 
 import copy
-import functools
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
@@ -15,7 +14,8 @@ from ..execution.vmap import Values
 from ..seeding import seeded
 from .bound import BoundModel
 from .call import are_equal
-from .codings import coding_for
+from .codings import Bijection, coding_for
+from .handler import base_of
 from .structure import Site
 
 
@@ -95,13 +95,34 @@ class LatentSpace:
         rank = value.dim() - self.sites[name].event_dim
         log_jacobian = _per_entry(terms, rank)
         if name in self.unused:
-            normal = _per_entry(-0.5 * free**2 - LOG_SQRT_2PI, rank)
-            log_jacobian = torch.where(self.unused[name], normal, log_jacobian)
+            hidden = self.unused[name].expand(*value.shape[:rank], *[-1] * (value.dim() - rank))
+            whole = _per_entry(~hidden, rank) == 0
+            hidden = hidden.reshape(hidden.shape[: free.dim()])
+            normal = _per_entry(torch.where(hidden, -0.5 * free**2 - LOG_SQRT_2PI, 0), rank)
+            log_jacobian = torch.where(whole, 0, log_jacobian) + normal
         return value.to(dtype), log_jacobian
 
     def coding(self, name: str, fn: TorchDistribution) -> Any:
         is_same = fn is None or not self.sites[name].bounds_from
         return self.codings[name] if is_same else coding_for(name, fn, self.soft_box, self.bumps)
+
+    @property
+    def is_proper(self) -> bool:
+        """Whether no latent has a flat prior, be it only in its masked entries."""
+        return not any(
+            site.is_improper or (site.is_masked and name not in self.unused)
+            for name, site in self.sites.items()
+        )
+
+    def rounded_off(self, vectors: Tensor) -> list[str]:
+        """The sites of which over one draw in a thousand is too near a bound for its precision."""
+        found = []
+        for name, free in self.split(vectors).items():
+            coding, site = self.codings[name], self.sites[name]
+            if isinstance(coding, Bijection) and site.support != "real" and not site.bounds_from:
+                is_same = (coding.encode(coding.decode(free)[0]) - free).abs() < 0.05
+                found += [name] * bool(is_same.double().mean(0).min() < 0.999)
+        return found
 
     def in_float64(self) -> Self:
         other = copy.copy(self)
@@ -116,25 +137,35 @@ def _per_entry(terms: Tensor, rank: int) -> Tensor:
     return terms.flatten(rank).sum(-1) if terms.dim() > rank else terms
 
 
+def _hidden(mask: Tensor | bool | None, fn: TorchDistribution) -> Tensor:
+    """Where a tensor masks a site, in as many dimensions as its value has."""
+    counted = torch.tensor(True)
+    for own, law in ((mask, fn), (internals.own_mask(fn), base_of(fn))):
+        if isinstance(own, Tensor):
+            counted = counted & own[(..., *[None] * law.event_dim)]
+    return ~counted & torch.ones(fn.batch_shape + (1,) * fn.event_dim, dtype=torch.bool).to(counted)
+
+
 def _unused_entries(model: BoundModel, sites: Mapping[str, Site]) -> Values:
     """Redraw each site's masked entries, and see whether any term of the density notices."""
     masked = [name for name, site in sites.items() if site.is_masked and not site.is_improper]
     if not masked:
         return {}
-    latents = {name: model.example[name] for name in model.structure.names("latent")}
+    latents = model.latents
     found = {}
     with model.running(), seeded(0):
         first = model.run(latents, scored=None)
         for name in masked:
-            masks = first.terms[name].mask, internals.own_mask(first.laws[name])
-            if not (tensors := [mask for mask in masks if isinstance(mask, Tensor)]):
+            hidden = _hidden(first.terms[name].mask, first.laws[name])
+            is_partial = hidden.shape[len(sites[name].batch_shape) :].numel() > 1
+            if not hidden.any() or (is_partial and sites[name].support != "real"):
                 continue
-            hidden = ~functools.reduce(torch.logical_and, tensors).expand(sites[name].batch_shape)
-            rows = hidden[(..., *[None] * sites[name].event_dim)]
-            moved = torch.where(rows, first.laws[name].sample(), latents[name])
-            terms = model.run(latents | {name: moved}, scored=None).terms
-            if all(
-                are_equal(terms[k].weighted(), own.weighted()) for k, own in first.terms.items()
-            ):
+            # Twice, since the example may have had the same seed.
+            moved = (
+                torch.where(hidden, first.laws[name].sample(), latents[name]) for _ in range(2)
+            )
+            runs = [model.run(latents | {name: value}, scored=None).terms for value in moved]
+            pairs = ((terms[key], own) for terms in runs for key, own in first.terms.items())
+            if all(are_equal(new.weighted(), old.weighted()) for new, old in pairs):
                 found[name] = hidden
     return found

@@ -12,7 +12,7 @@ from .. import internals
 from .call import Call, leaves
 from .codings import CIRCLE, is_circular
 from .dataflow import Source, touched
-from .handler import base_of, can_score, is_improper, support_of
+from .handler import base_of, can_score, is_improper, support_of, without_gaps
 from .probes import Numbers
 from .structure import ArgumentRole, Category, ModelArgument, ModelStructure, Names, Site, SiteRole
 from .tracing import Tracer
@@ -197,7 +197,9 @@ class Roles:
             is_scaled=is_random and bool((torch.as_tensor(scale) != 1).any()),
             is_improper=role == "latent" and is_improper(fn),
             is_enumerable=role == "latent" and getattr(fn, "has_enumerate_support", False),
-            has_density=is_random and not is_simulated and (not scored or can_score(fn, value)),
+            has_density=is_random
+            and not is_simulated
+            and (not scored or can_score(fn, without_gaps(node.msg) if has_mask else value)),
             parents=self.parents[name],
             arguments=self._arguments_of(node.reads),
             outside_sizes=tuple(sorted(self._outside_sizes(node.reads))),

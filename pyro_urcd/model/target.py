@@ -12,7 +12,7 @@ from ..execution.vmap import Values
 from .centring import RescaledSpace
 from .joint import LogJoint
 
-_PRIMES = 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43
+_PRIMES = 3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43
 _NUM_PROBES = 4
 _STEP_COST = 2000  # an operation's fixed cost, in elements
 _SAMPLER_STEPS = 80  # the operations that a sampler adds to each gradient
@@ -38,7 +38,7 @@ class ModelTarget:
         laws = joint.model.laws
         self.is_smooth = not any(laws[name].support.is_discrete for name in joint.space.sites)
         self._replays: tuple[Replay, ...] = ()
-        self._evaluate: gradients.Evaluation = functools.partial(gradients.by_autograd, self._plain)
+        self._evaluate: gradients.Evaluation = self._by_autograd
         self.width = 1
 
     def _plain(self, points: Tensor) -> Tensor:
@@ -51,18 +51,7 @@ class ModelTarget:
         if not len(points):
             return self
         runner, probes = self.joint.runner, _cycled(points, _NUM_PROBES)
-        space = self.joint.space
-        sizes = {
-            *runner.sizes,
-            *space.sizes,
-            *(n for shape in space.shapes.values() for n in shape),
-        }
-        counts = [prime for prime in _PRIMES if all(size % prime for size in sizes - {0})]
-        # A second count is for sizes that only the inside of an operation has.
-        for count in counts[:2] if runner.vectorized else ():
-            runner.chunk_size = max(runner.chunk_size, count)
-            example = _cycled(points.flip(0), count)
-            self._replays = self._replays or gradients.compiled(self._plain, example, probes) or ()
+        self._replays = self._compiled(points, probes)
         if self._replays:
             self._evaluate = replay = self._replays[1]
             fixed = (replay.num_steps + _SAMPLER_STEPS) * _STEP_COST
@@ -78,6 +67,25 @@ class ModelTarget:
             self._evaluate = functools.partial(gradients.by_differences, self)
             self.width = max(self.width // points.shape[1], 1)
         return self
+
+    def _compiled(self, points: Tensor, probes: Tensor) -> tuple[Replay, ...]:
+        """A tape holds all tensors of a run at once, so a very large model gets none."""
+        runner, space = self.joint.runner, self.joint.space
+        sizes = {*runner.sizes, *space.sizes}.union(*space.shapes.values()) - {0}
+        counts = [prime for prime in _PRIMES if all(size % prime for size in sizes)]
+        counts = [count for count in counts if count <= runner.chunk_size and runner.vectorized]
+        # A second count is for sizes that only the inside of an operation has.
+        for count in counts[:2]:
+            if replays := gradients.compiled(self._plain, _cycled(points.flip(0), count), probes):
+                return replays
+        return ()
+
+    def _by_autograd(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        parts = points.split(self.joint.runner.chunk_size)  # or autograd would hold all chunks
+        values, scores = zip(
+            *(gradients.by_autograd(self._plain, part) for part in parts), strict=True
+        )
+        return torch.cat(values), torch.cat(scores)
 
     def _possible_points(self) -> Tensor:
         """A few starts with a density, the most probable first."""
@@ -100,11 +108,12 @@ class ModelTarget:
         try:
             values, scores = self._evaluate(points)
         except RuntimeError:
-            values, scores = (
-                gradients.by_autograd(self._plain, points)
+            plain = (
+                self._by_autograd
                 if self._replays
-                else gradients.by_differences(self, points)
+                else functools.partial(gradients.by_differences, self)
             )
+            values, scores = plain(points)
         values = values.nan_to_num(-math.inf, -math.inf, -math.inf)
         return values, scores.nan_to_num(0, 0, 0) * (values > -math.inf).unsqueeze(1)
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributions import Distribution, biject_to
 
 from .. import internals
+from ..distributions.tensors import broadcast_shapes
 from ..internals import Message
 from .call import Call, Model
 from .dataflow import Dataflow, Sources, tensors_in
@@ -112,8 +113,9 @@ class Tracer(Handler):
         self._follow(node, base_of(msg["fn"]))
         super()._pyro_sample(msg)
         if node.kind in ("observed", "conditioned") and isinstance(msg["fn"], Distribution):
+            # A series of any length has the event size 1.
             shape = batch_shape_of(msg) + msg["fn"].event_shape
-            msg["value"] = msg["value"].expand(shape)
+            msg["value"] = msg["value"].expand(broadcast_shapes(shape, msg["value"].shape))
 
     def _pyro_param(self, msg: Message) -> None:
         self.parameters[msg["name"]] = None

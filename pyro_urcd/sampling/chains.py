@@ -16,6 +16,7 @@ MAX_R_HAT = 1.01
 MAX_DIVERGENT = 0.002  # as a share of the trajectories
 _MAX_LEAPFROGS = 256  # in one trajectory
 _MAX_GRADIENTS = 60_000  # for each chain, in all
+_WINDOW_ELEMENTS = 2**22
 _WARM_UP_SHARE = 0.7  # of the time
 _WARM_UP_SIZE = 600  # roughly the effective size from which the metric is learned
 _MIN_REJECTION, _ROUGH_REJECTION = 0.01, 0.5
@@ -63,7 +64,7 @@ class Chains:
         self.step_size = points.shape[1] ** -0.25
         self.duration = math.pi / 2  # in which a standard normal forgets its start
         self.rejection = 0.2 if target.is_smooth else _ROUGH_REJECTION
-        self.forgotten = 0.0  # how many times over the chains have forgotten their starts
+        self.num_independent = 0.0  # roughly, among the draws of the warm-up
         self._window, self._most_leapfrogs = max(6, 256 // count), 8
         self.num_gradients, self.max_gradients = 0, patience * _MAX_GRADIENTS
 
@@ -90,7 +91,7 @@ class Chains:
             change = math.log((self.rejection + 0.02) / (rejection + 0.02)) / 2
             change = -1.2 if rejection > 0.9 else min(change, 0.5)
             gain = 1 if rejection > 0.9 else min(1, 2.5 / (index + 1)) ** 0.75
-            self.step_size = min(self.step_size * math.exp(gain * change), 2.0)
+            self.step_size = min(max(self.step_size * math.exp(gain * change), 1e-12), 2.0)
             if self._is_spent(_WARM_UP_SHARE):
                 break
         return states, transitions
@@ -100,9 +101,9 @@ class Chains:
 
         Returns the later states of these windows, end to end.
         """
-        enough, visited = size / min(len(self.state.points), 64), [self.state]
-        while self.forgotten < enough and not self._is_spent(_WARM_UP_SHARE):
-            self.budget.show("Warming up", self.forgotten / enough)
+        visited = [self.state]
+        while self.num_independent < size and not self._is_spent(_WARM_UP_SHARE):
+            self.budget.show("Warming up", self.num_independent / size)
             states, transitions = self._tune(self._window, self._most_leapfrogs)
             later = slice(len(states) // 3, None)
             record = Transition(*map(torch.cat, zip(*transitions[later], strict=True)))
@@ -110,14 +111,18 @@ class Chains:
             self._refit(visited[-1], record.labels)
             if self._most_leapfrogs > 8:  # the first window only finds a step size
                 self._learn_from(record, len(states))
-            self._window = min(self._window * 3 // 2, 200)
+            longest = min(max(_WINDOW_ELEMENTS // self.state.points.numel(), 12), 200)
+            self._window = min(self._window * 3 // 2, longest)
             self._most_leapfrogs = min(2 * self._most_leapfrogs, _MAX_LEAPFROGS)
         return State(*map(torch.cat, zip(*visited, strict=True)))
 
     def _learn_from(self, record: Transition, num_steps: int) -> None:
         correlation = _slowest_correlation(record)
         acceptance = float(record.acceptance.nan_to_num(0).mean())
-        self.forgotten += num_steps * (1 - correlation) * acceptance
+        # Many chains count as 64, so that each still has time to forget its start.
+        self.num_independent += (
+            min(len(self.state.points), 64) * num_steps * (1 - correlation) * acceptance
+        )
         if record.diverged.float().mean() > 2 * MAX_DIVERGENT:
             self.rejection = max(self.rejection / 2, _MIN_REJECTION)
         if record.acceptance.isnan().float().mean() > 0.3:  # the mass lies against a wall

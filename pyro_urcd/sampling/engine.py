@@ -64,7 +64,7 @@ def sample(target: Searchable, size: int, budget: Budget) -> Draws:
     draws = _from_modes(target, modes, size, budget, 1 if modes.is_complete else 0.03)
     problem = "the posterior has more modes than the search could count"
     problem = "the search for modes ran out of time" if modes.was_cut_short else problem
-    return replace(draws, problems=(problem, *draws.problems), log_evidence=None)
+    return replace(draws, problems=(problem, *draws.problems))
 
 
 def _along_ridge(target: Target, modes: Modes, size: int, budget: Budget) -> Draws:
@@ -98,7 +98,12 @@ def _from_modes(
     draws = by_weights(pool, size)
     if draws is None or not is_plain or pool.efficiency < _PLAIN_EFFICIENCY:
         chains = Chains(outer, mixture, starts_in(mixture, pool), budget, patience)
-        if draws is None or _escape(chains, proposal, pool):
+        is_refuted = draws is not None and _escape(chains, proposal, pool)
+        if draws is not None and chains.num_independent < _CHECK_SIZES[0]:
+            draws = replace(
+                draws, problems=(*draws.problems, "chains could not confirm the weights")
+            )
+        elif draws is None or is_refuted:
             draws = _by_chains(chains, size)
     points = draws.points
     labels = mixture.log_joint(points).argmax(1) if mixture.parts[1:] else None
@@ -158,7 +163,7 @@ def by_weights(pool: Particles, size: int) -> Draws | None:
 
 
 def _too_few(ess: float) -> tuple[str, ...]:
-    return (f"the effective size reached only {ess:.0f} in the time allowed",) * (ess < MIN_ESS)
+    return (f"the effective size is only {ess:.0f}",) * (ess < MIN_ESS)
 
 
 def _by_chains(chains: Chains, size: int) -> Draws:

@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from .em import HIGH_DIMENSION, fit_mixture
 from .gaussians import Mixture
 from .optimizers import Fit
-from .particles import Particles, temper
+from .particles import Particles, effective_size, temper
 from .target import Budget, Target
 
 MAX_PARETO_K = 0.7
@@ -39,11 +40,16 @@ def extend(
 ) -> Particles:
     """More draws, until their effective size is as `wanted` or the weights prove poor."""
     most = min(_BATCH_ELEMENTS // pool.points.shape[1], 200 * target.width)
-    while pool.ess < wanted and pool.efficiency >= _MIN_EFFICIENCY and not budget.is_spent():
-        budget.show("Weighing", pool.ess / wanted)
-        shortfall = 1.03 * (wanted - pool.ess) / pool.efficiency
-        pool = pool.joined(weigh(target, proposal, max(min(int(shortfall), most), 100)))
-    return pool
+    points, log_weights = [pool.points], pool.log_weights
+    while (ess := effective_size(log_weights)) < wanted and not budget.is_spent():
+        if ess < _MIN_EFFICIENCY * len(log_weights):
+            break
+        budget.show("Weighing", ess / wanted)
+        shortfall = 1.03 * (wanted / ess - 1) * len(log_weights)
+        more = weigh(target, proposal, max(min(int(shortfall), most), 100))
+        points.append(more.points)
+        log_weights = torch.cat([log_weights, more.log_weights])
+    return Particles(torch.cat(points), log_weights)
 
 
 def is_trusted(pool: Particles) -> bool:

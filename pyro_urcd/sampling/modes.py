@@ -58,8 +58,8 @@ def find_modes(
     peaks, count = [first], min(max(2 * target.width, 16), 256)
     for done in range(1, max_rounds + 1):
         frame = _heaviest(peaks)[0].gaussian
-        # Half of the starts lie 3 to 300 deviations away, in mirrored pairs.
-        radii = 3 * 100 ** torch.rand(count // 4, 1).to(frame.loc)
+        # Half of the starts lie 3 to 3000 deviations away, in mirrored pairs.
+        radii = 3 * 1000 ** torch.rand(count // 4, 1).to(frame.loc)
         offsets = frame.stretch(radii * standard_normal(count // 4, frame.loc))
         # One more is the mode's own mirror image, as many models are symmetric in sign.
         around = [frame.loc + offsets, frame.loc - offsets, -frame.loc[None]]
@@ -83,8 +83,8 @@ def find_modes(
 
 def _first_peak(target: Searchable, budget: Budget) -> _Peak | None:
     starts = target.starts(min(max(target.width, 4), 16))
-    points, values = lbfgs(target.with_scores, starts, 25, budget)
-    if not values.max() > -math.inf:
+    points, values = _sound(target, *lbfgs(target.with_scores, starts, 25, budget))
+    if not len(points):
         return None
     point = points[values.argmax()]
     narrow = Gaussian.diagonal(point, 1e-4 * point.abs().clamp(min=1))
@@ -98,6 +98,8 @@ def _first_peak(target: Searchable, budget: Budget) -> _Peak | None:
         return None
     fit = _reparameterized(target, fit, budget)
     points, values = _climb(target, fit.gaussian, fit.gaussian.loc[None], 10, budget)
+    if not len(points):  # the climb ended at a wall or a step
+        points, values = fit.gaussian.loc[None], target(fit.gaussian.loc[None])
     return _Peak(points[0], float(values[0]), 1, fit)
 
 
@@ -122,8 +124,13 @@ def _climb(
         return values, frame.pull_back(scores)
 
     whitened, values = lbfgs(with_scores, frame.whiten(points), steps, budget)
-    possible = values > -math.inf
-    return frame.loc + frame.stretch(whitened[possible]), values[possible]
+    return _sound(target, frame.loc + frame.stretch(whitened), values)
+
+
+def _sound(target: Target, points: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """The points whose density is positive and no rounding noise, as it can be very far out."""
+    is_sound = (target(points * (1 + 1e-13)) - values).abs() < 0.01 + 1e-9 * (-values).clamp(min=0)
+    return points[is_sound], values[is_sound]
 
 
 def _unexplained(
@@ -206,4 +213,4 @@ def _heaviest(peaks: list[_Peak]) -> list[Fit]:
 
 
 def _is_negligible(fit: Fit, heaviest: Fit) -> bool:
-    return fit.elbo <= heaviest.elbo - 12 - len(fit.gaussian.loc) ** 0.5
+    return fit.elbo < heaviest.elbo - 12 - len(fit.gaussian.loc) ** 0.5

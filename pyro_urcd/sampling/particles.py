@@ -79,6 +79,3 @@ class Particles(NamedTuple):
     @property
     def log_evidence(self) -> float:
         return float(self.log_weights.double().logsumexp(0)) - math.log(len(self.points))
-
-    def joined(self, other: "Particles") -> "Particles":
-        return Particles(*map(torch.cat, zip(self, other, strict=True)))

@@ -157,7 +157,7 @@ def _rows_are_exchangeable(model: BoundModel, size: int, covariates: list[str]) 
     rows = {name for site in sites.values() for name in site.rows}
     can_grow = bool(rows) and structure.resizable
     order = (torch.arange(size + can_grow) + 1) % size
-    latents = {name: model.example[name] for name in structure.names("latent")}
+    latents = model.latents
     latents = {name: value for name, value in latents.items() if not structure.sites[name].rows}
     scored = [*latents, *sites] if structure.has_density else list(sites)
     data = {name: model.example[name] for name in sites}

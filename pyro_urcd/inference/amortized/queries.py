@@ -72,7 +72,7 @@ def read_query(
 def _as_the_model_reads(model: BoundModel, call: Call, known: Values) -> Values:
     """All observed sites' values, from a run of the model."""
     structure, data = model.structure, {}
-    latents = {name: model.example[name] for name in structure.names("latent")}
+    latents = model.latents
     with model.running():
         trace = first_success(
             lambda: Tracer(latents, structure.minibatches).run(model.function, call)

@@ -402,9 +402,8 @@ def _declare(
 
 def _subsamples(model: BoundModel) -> bool:
     """Whether the model draws subsamples of its data."""
-    latents = {name: model.example[name] for name in model.structure.names("latent")}
     with model.running():
-        return bool(Tracer(latents, None).run(model.function, model.call).subsamples)
+        return bool(Tracer(model.latents, None).run(model.function, model.call).subsamples)
 
 
 def _pathwise(mixture: Any) -> GaussianMixture:
