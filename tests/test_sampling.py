@@ -43,6 +43,8 @@ STEPS = [
     lambda x: x.flip(0).cumsum(0) / 40,
     lambda x: 1 - (x[None] + x[:, None]).sum(0).tanh(),
     lambda x: x.view(2, 20).T.flatten(),
+    lambda x: x[:4].expand(10, 4).log_softmax(-1).flatten() + x[:1].expand(40).cumsum(0),
+    lambda x: x.where((x[:2].expand(3, 2) > 0.1).all(), -x),
     written,
 ]
 
@@ -106,6 +108,8 @@ def test_double_precision_reaches_constants_and_buffers():
         buffer[0] = torch.tensor(1e9 + 1).float()
         total = buffer @ torch.ones(2) - 1e9
         failed = torch.linalg.cholesky(torch.tensor([[[4.0]], [[-1.0]]]))
+        mass = dist.Bernoulli(logits=DATA * 30).log_prob((DATA > 1).float())
+    torch.testing.assert_close(mass, dist.Bernoulli(logits=DATA * 30).log_prob((DATA > 1).double()))
     assert total.item() == 1
     assert failed.nan_to_num(9).flatten().tolist() == [2, 9]
 

@@ -16,6 +16,7 @@ from .tape import Step, Tape, aten
 
 _RESHAPING = {"view", "_unsafe_view", "unsqueeze", "squeeze", "alias", "clone"}
 _FILLED = {"zeros", "ones", "full", "zeros_like", "ones_like", "full_like", "new_zeros", "new_ones"}
+_ALONG_AXIS = {"_softmax", "_log_softmax", "cumsum"}
 _NEUTRAL = {aten.add.Tensor: 0, aten.sub.Tensor: 0, aten.mul.Tensor: 1, aten.div.Tensor: 1}
 _LINEAR = {*_NEUTRAL, aten.neg.default}
 _LONG_SUM = 32  # terms, from which on a sum is worth taking apart
@@ -57,17 +58,19 @@ class _Algebra:
         """The step's result by a shorter way, or None if there is none."""
         if not isinstance(step.result, Tensor):
             return None
-        op, shape = step.op, step.result.shape
+        op, kind, shape = step.op, step.op.overloadpacket.__name__, step.result.shape
         if op is aten.expand.default:
             return self._expand(self._compact(args[0]), shape)
-        if op.overloadpacket.__name__ in _RESHAPING and args[0].dtype == step.result.dtype:
+        if kind in _RESHAPING and args[0].dtype == step.result.dtype:
             return self._reshape(args[0], shape)
         if op is aten.slice.Tensor and args[0].shape == shape:
             return args[0]
-        if op.overloadpacket.__name__ in _FILLED and step.result.numel():
+        if kind in _FILLED and step.result.numel():
             return self._filled(step.result)
         if torch.Tag.pointwise in op.tags:
             return self._expand(self._pointwise(op, args, kwargs), shape)
+        if kind == "all" or (kind in _ALONG_AXIS and self._is_whole_along(args[0], args[1])):
+            return self._expand(op(self._compact(args[0]), *args[1:], **kwargs), shape)
         if op is aten.index.Tensor:
             return _gather(*args)
         is_reduction = op in (aten.sum.dim_IntList, aten.logsumexp.default)
@@ -93,6 +96,9 @@ class _Algebra:
     def _compact(self, item: Any) -> Any:
         """A tensor as it was before it was broadcast, with the same number of dimensions."""
         return self.expansions.get(id(item), (item, item))[1]
+
+    def _is_whole_along(self, tensor: Tensor, dim: int) -> bool:
+        return self._compact(tensor).shape[dim] == tensor.shape[dim]
 
     def _expand(self, compact: Tensor, shape: Sequence[int]) -> Tensor:
         compact = self._with_rank(compact, len(shape))

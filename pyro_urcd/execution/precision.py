@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits, softplus
 from torch.overrides import TorchFunctionMode
 
 _FROM_NUMBERS = {torch.tensor, torch.as_tensor}
@@ -12,7 +13,8 @@ _FROM_NUMBERS = {torch.tensor, torch.as_tensor}
 class DoublePrecision(TorchFunctionMode):
     """While active, every float32 tensor that enters or leaves an operation becomes float64.
 
-    A Cholesky factor that does not exist is NaN, so that it spoils no others in its batch.
+    A Cholesky factor that does not exist is NaN, so that it spoils no others in its batch. A
+    Bernoulli log-mass takes a short form that float64 can afford; vmap's own has a dozen steps.
     """
 
     def __init__(self) -> None:
@@ -26,6 +28,8 @@ class DoublePrecision(TorchFunctionMode):
         if func is torch.linalg.cholesky:
             factor, failure = torch.linalg.cholesky_ex(*args, **kwargs)
             return factor.masked_fill(failure[..., None, None] > 0, torch.nan)
+        if func is binary_cross_entropy_with_logits and _is_plain(kwargs):
+            return softplus(args[0], threshold=40) - args[0] * args[1]
         result = (Tensor.double if func is Tensor.float else func)(*args, **kwargs)
         if not isinstance(result, Tensor) or result.dtype != torch.float32:
             return result
@@ -43,3 +47,7 @@ class DoublePrecision(TorchFunctionMode):
         if type(item) in (list, tuple):
             return type(item)(map(self._wide, item))
         return torch.float64 if item is torch.float32 else item
+
+
+def _is_plain(options: dict[str, Any]) -> bool:
+    return {key: own for key, own in options.items() if own is not None} == {"reduction": "none"}

@@ -43,6 +43,9 @@ class Replay:
         self.num_steps, self.num_elements = len(writer.lines[_Stage.EACH_CALL]), sum(sizes)
         self._chunk_size = max(_CHUNK_ELEMENTS // max([1, *sizes]), 4)
         self.refresh()
+        # Until it has freed a large block, glibc returns each step's memory to the system, which
+        # doubles the time of a call.
+        torch.empty(2**24, dtype=torch.uint8, device="cpu")
 
     @torch.inference_mode()
     def refresh(self) -> None:

@@ -156,52 +156,64 @@ class Chains:
         self.warm_up(_WARM_UP_SIZE)
         while True:
             self._tune(6, _MAX_LEAPFROGS)
-            run = self._run(size, wanted)
-            is_final = self.rejection <= _MIN_REJECTION or self._is_spent(_WARM_UP_SHARE)
-            if not run.is_divergent or is_final:
+            if not self._must_retune(run := self._run(size, wanted)):
                 return run
             self.rejection = max(self.rejection / 3, _MIN_REJECTION)
             self.step_size *= 0.6
 
+    def _must_retune(self, run: Run) -> bool:
+        can_shorten = self.rejection > _MIN_REJECTION and not self._is_spent(_WARM_UP_SHARE)
+        return run.is_divergent and can_shorten
+
     def _run(self, size: int, wanted: float) -> Run:
-        count = len(self.state.points)
-        length = max(math.ceil(size / count), 16)
-        kept: list[tuple[Tensor, Tensor, Tensor]] = []
-        diverged = torch.zeros_like(self.state.values, dtype=torch.long)
-        num_steps, stride, goal, first = 0, 1, length, self.num_gradients
+        """Go on in stretches, until the draws are enough or are seen never to be."""
+        draws = _Thinned(max(math.ceil(size / len(self.state.points)), 16))
+        goal, first = draws.length, self.num_gradients
         while True:
-            while num_steps < goal and not (len(kept) >= 4 and self._is_spent()):
-                diverged = (
-                    diverged + self._step(_MAX_LEAPFROGS if not self._is_spent() else 1).diverged
-                )
-                num_steps += 1
-                if num_steps % stride == 0:
-                    kept.append((self.state.points, self.state.values, diverged))
-                if len(kept) == 4 * length:  # memory stays within four times the result's
-                    kept, stride = kept[1::2], 2 * stride
-                self.budget.show("Sampling", num_steps / goal)
-            chosen = torch.linspace(0, len(kept) - 1, min(length, len(kept))).round().long()
-            fields = zip(*(kept[index] for index in chosen), strict=True)
-            points, values, counts = (torch.stack(field, 1) for field in fields)
-            flags = counts.diff(prepend=torch.zeros_like(counts[:, :1])) > 0
-            checks = convergence(points, self.num_groups)
-            totals = int(diverged.sum()), num_steps * count
-            run = Run(points, values, flags, self.kernel.mixture, self.num_groups, checks, *totals)
-            reached = min(checks.ess / wanted, (MAX_R_HAT - 1) / (checks.r_hat - 1 + 1e-9))
-            spent = self.num_gradients - first
-            is_hopeless = (
-                spent > self.max_gradients / 20 and reached < spent / self.max_gradients / 3
-            )
-            must_retune = run.is_divergent and self.rejection > _MIN_REJECTION
-            must_retune &= not self._is_spent(_WARM_UP_SHARE)
-            if reached >= 1 or is_hopeless or must_retune or self._is_spent():
+            while draws.num_steps < goal and not (draws.num_steps >= 4 and self._is_spent()):
+                diverged = self._step(1 if self._is_spent() else _MAX_LEAPFROGS).diverged
+                draws.add(self.state, diverged)
+                self.budget.show("Sampling", draws.num_steps / goal)
+            run = draws.as_run(self.kernel.mixture, self.num_groups)
+            ess, r_hat = run.checks
+            reached = min(ess / wanted, (MAX_R_HAT - 1) / (r_hat - 1 + 1e-9))
+            spent = (self.num_gradients - first) / self.max_gradients
+            is_hopeless = spent > 0.05 and reached < spent / 3
+            if reached >= 1 or is_hopeless or self._must_retune(run) or self._is_spent():
                 return run
-            goal = math.ceil(num_steps * min(max(1.05 / (reached + 1e-9), 1.2), 2))
+            goal = math.ceil(draws.num_steps * min(max(1.05 / (reached + 1e-9), 1.2), 2))
+
+
+class _Thinned:
+    """Evenly spaced states of a run of any length, in the memory of four times `length`."""
+
+    def __init__(self, length: int) -> None:
+        self.length, self.num_steps, self.stride = length, 0, 1
+        self.divergences = torch.zeros((), dtype=torch.long)  # so far, in each chain
+        self.kept: list[tuple[Tensor, Tensor, Tensor]] = []
+
+    def add(self, state: State, diverged: Tensor) -> None:
+        self.num_steps += 1
+        self.divergences = self.divergences + diverged
+        if self.num_steps % self.stride == 0:
+            self.kept.append((state.points, state.values, self.divergences))
+        if len(self.kept) == 4 * self.length:
+            self.kept, self.stride = self.kept[1::2], 2 * self.stride
+
+    def as_run(self, mixture: Mixture, num_groups: int) -> Run:
+        chosen = torch.linspace(0, len(self.kept) - 1, min(self.length, len(self.kept))).round()
+        fields = zip(*(self.kept[int(index)] for index in chosen), strict=True)
+        points, values, counts = (torch.stack(field, 1) for field in fields)
+        flags = counts.diff(prepend=torch.zeros_like(counts[:, :1])) > 0
+        totals = int(self.divergences.sum()), self.num_steps * len(points)
+        checks = convergence(points, num_groups)
+        return Run(points, values, flags, mixture, num_groups, checks, *totals)
 
 
 def starts_in(modes: Mixture, pool: Particles) -> Tensor:
     """At least eight points of high weight, taken from the modes in turn."""
     count = max(8, 2 ** math.ceil(math.log2(len(modes.parts))))
+    pool = Particles(pool.points[:2000], pool.log_weights[:2000])
     labels = modes.log_joint(pool.points).argmax(1)
     possible = pool.log_weights > -math.inf
     choices = []

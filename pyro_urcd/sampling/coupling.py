@@ -5,9 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .optimizers import Fit
-from .target import Target
+from .modes import Modes, distinct
+from .optimizers import SEARCH_SHARE, Fit, measure, refit_gaussian
+from .target import Budget, Target
 
+SMALL_MISFIT, _LARGE_MISFIT = 0.1, 20.0  # in nats
+_MAX_LAYERS, _LAYER_PAIRS = 4, 200
 _REACH = 4.0  # in deviations of a hub, beyond which the layer levels off
 
 
@@ -102,3 +105,27 @@ def _shrunk_regression(features: Tensor, outcomes: Tensor) -> Tensor:
     errors = outcomes - (features @ found.unsqueeze(-1))[..., 0]
     noise = errors.square().sum(1, keepdim=True) / (count - size) * inverse.diagonal(dim1=1, dim2=2)
     return found * (1 - 2 * noise / found**2).nan_to_num(0).clamp(min=0)
+
+
+def straightened(target: Target, modes: Modes, budget: Budget) -> tuple[list[Coupled], Modes]:
+    """Coupling layers, innermost first, for as long as each brings the modes' Gaussians nearer."""
+    layers: list[Coupled] = []
+    can_help = target.is_smooth and len(modes.fits) <= 8 and len(modes.fits[0].gaussian.loc) > 1
+    for _ in range(_MAX_LAYERS if can_help else 0):
+        is_worthwhile = SMALL_MISFIT < modes.fits[0].misfit < _LARGE_MISFIT
+        if not is_worthwhile or budget.is_spent(SEARCH_SHARE):
+            break
+        inner = layers[-1] if layers else target
+        before = measure(inner, modes.fits[0].gaussian, _LAYER_PAIRS)
+        layer = Coupled(inner, before)
+        fits = [refit_gaussian(layer, layer.from_inner(modes.fits[0].points), 12, budget)]
+        if not fits[0].elbo > before.elbo + SMALL_MISFIT:
+            break
+        others = (
+            refit_gaussian(layer, layer.from_inner(fit.points), 12, budget)
+            for fit in modes.fits[1:]
+        )
+        layers, modes = [*layers, layer], modes._replace(fits=distinct([*fits, *others]))
+        if fits[0].elbo < before.elbo + 0.5:  # another layer would gain less than it costs
+            break
+    return layers, modes

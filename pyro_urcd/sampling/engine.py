@@ -7,18 +7,16 @@ import torch
 from torch import Tensor
 
 from .chains import MAX_R_HAT, Chains, starts_in
-from .coupling import Coupled
+from .coupling import SMALL_MISFIT, straightened
 from .evidence import bridge_log_evidence
 from .gaussians import Mixture, match_scores, standard_normal
 from .importance import Proposal, adapt, extend, is_trusted, weigh
-from .modes import Modes, distinct, find_modes
-from .optimizers import SEARCH_SHARE, Fit, measure, refit_gaussian, usual_rank
+from .modes import Modes, find_modes
+from .optimizers import Fit, usual_rank
 from .particles import Particles, pareto_smooth, resample
 from .target import Budget, Searchable, Target
 
 MIN_ESS = 1000  # for a result to be vouched for, however few draws were asked for
-_MAX_LAYERS, _LAYER_PAIRS = 4, 200
-_SMALL_MISFIT, _LARGE_MISFIT = 0.1, 20.0  # in nats
 _PLAIN_EFFICIENCY = 0.5  # with that and a small misfit, weights need no second opinion
 _CHECK_SIZES = 250, 1200  # independent draws of chains, for that opinion
 
@@ -88,8 +86,8 @@ def _has_steps(target: Target, fit: Fit) -> bool:
 def _from_modes(
     target: Target, modes: Modes, size: int, budget: Budget, patience: float = 1
 ) -> Draws:
-    is_plain = max(fit.misfit for fit in modes.fits) < _SMALL_MISFIT
-    layers, modes = _straightened(target, modes, budget)
+    is_plain = max(fit.misfit for fit in modes.fits) < SMALL_MISFIT
+    layers, modes = straightened(target, modes, budget)
     outer, mixture = layers[-1] if layers else target, modes.mixture
     proposal, pool = adapt(outer, modes.fits, budget)
     # Where draws cost next to nothing, more of them make up for the noise of resampling.
@@ -123,33 +121,6 @@ def _escape(chains: Chains, proposal: Proposal, pool: Particles) -> bool:
         if beyond < 0.01 and above < 0.025:
             return False
     return True
-
-
-def _straightened(target: Target, modes: Modes, budget: Budget) -> tuple[list[Coupled], Modes]:
-    """Coupling layers, innermost first, for as long as each brings the modes' Gaussians nearer."""
-    layers: list[Coupled] = []
-    can_help = target.is_smooth and len(modes.fits) <= 8 and len(modes.fits[0].gaussian.loc) > 1
-    while (
-        can_help
-        and len(layers) < _MAX_LAYERS
-        and _SMALL_MISFIT < modes.fits[0].misfit < _LARGE_MISFIT
-    ):
-        if budget.is_spent(SEARCH_SHARE):
-            break
-        inner = layers[-1] if layers else target
-        before = measure(inner, modes.fits[0].gaussian, _LAYER_PAIRS)
-        layer = Coupled(inner, before)
-        fits = [refit_gaussian(layer, layer.from_inner(modes.fits[0].points), 12, budget)]
-        if not fits[0].elbo > before.elbo + _SMALL_MISFIT:
-            break
-        others = (
-            refit_gaussian(layer, layer.from_inner(fit.points), 12, budget)
-            for fit in modes.fits[1:]
-        )
-        layers, modes = [*layers, layer], modes._replace(fits=distinct([*fits, *others]))
-        if fits[0].elbo < before.elbo + 0.5:  # another layer would gain less than it costs
-            break
-    return layers, modes
 
 
 def by_weights(pool: Particles, size: int) -> Draws | None:

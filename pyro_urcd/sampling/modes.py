@@ -129,7 +129,10 @@ def _climb(
 
 def _sound(target: Target, points: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     """The points whose density is positive and no rounding noise, as it can be very far out."""
-    is_sound = (target(points * (1 + 1e-13)) - values).abs() < 0.01 + 1e-9 * (-values).clamp(min=0)
+    # A point on a wall has a density on one side only.
+    nearby = target(torch.cat([points * (1 + 1e-13), points * (1 - 1e-13)])).reshape(2, -1)
+    changes = (nearby - values).abs().where(nearby > -math.inf, 0).amax(0)
+    is_sound = (values > -math.inf) & (changes < 0.01 + 1e-9 * (-values).clamp(min=0))
     return points[is_sound], values[is_sound]
 
 

@@ -99,7 +99,10 @@ def measure(target: Target, gaussian: Gaussian, num_pairs: int | None = None) ->
     # An impossible draw counts as a poor one, and pulls inwards.
     if not (possible := values.isfinite()).all():
         scores = scores.where(possible[:, None], 3 * gaussian.scores_at(noise))
-    terms = values.where(possible, values.median() - 30) + noise.square().sum(1) / 2
+    terms = (
+        values.where(possible, values.where(possible, torch.nan).nanmedian() - 30)
+        + noise.square().sum(1) / 2
+    )
     elbo = float(terms.mean() + gaussian.log_normalizer)
     elbo = elbo if math.isfinite(elbo) else -math.inf
     return Fit(gaussian, elbo, float(terms.var()) / 2, points, scores.clamp(-1e100, 1e100))
@@ -118,9 +121,12 @@ def fit_gaussian(target: Target, start: Gaussian, steps: int, budget: Budget) ->
     level, num_flat = 0, 0
     for step in range(steps):
         # In many dimensions and far from a Gaussian, many cheap steps do more than a few good ones.
-        if len(start.loc) > MAX_FULL and step == _FEW_STEPS and best.misfit > _LARGE_MISFIT:
+        is_far = len(start.loc) > MAX_FULL and best.misfit > _LARGE_MISFIT
+        if is_far and step == _FEW_STEPS:
             found = measure(target, _natural_gradient(target, best.gaussian, 3 * steps, budget))
-            return max(best, found, key=lambda fit: fit.elbo)
+            best, level = max(best, found, key=lambda fit: fit.elbo), 0
+        elif is_far and step > 2 * _FEW_STEPS:
+            break
         # Along a funnel, gains are hidden by noise, so a cheap target gets more steps without any.
         patience = steps // 2 if best.misfit > 0.3 and target.width >= 100 else 2
         if level == len(_RATES) or num_flat >= patience or budget.is_spent(SEARCH_SHARE):
