@@ -9,7 +9,7 @@ from torch import Tensor
 from .chains import MAX_R_HAT, Chains, starts_in
 from .coupling import SMALL_MISFIT, straightened
 from .evidence import bridge_log_evidence
-from .gaussians import Mixture, match_scores, standard_normal
+from .gaussians import MAX_FULL, Mixture, match_scores, standard_normal
 from .importance import Proposal, adapt, extend, is_trusted, weigh
 from .modes import Modes, find_modes
 from .optimizers import Fit, usual_rank
@@ -90,9 +90,10 @@ def _from_modes(
     layers, modes = straightened(target, modes, budget)
     outer, mixture = layers[-1] if layers else target, modes.mixture
     proposal, pool = adapt(outer, modes.fits, budget)
-    # Where draws cost next to nothing, more of them make up for the noise of resampling.
-    wanted = max(size, MIN_ESS) * (3 if target.width >= 50 else 1)
-    pool = extend(outer, proposal, pool, wanted, budget)
+    # Resampling adds noise. More draws make up for it where they cost next to nothing, and among
+    # many coordinates, of which the worst has the larger error.
+    surplus = 3 if target.width >= 50 else 1.5 if pool.points.shape[1] > MAX_FULL else 1
+    pool = extend(outer, proposal, pool, surplus * max(size, MIN_ESS), budget)
     draws = by_weights(pool, size)
     if draws is None or not is_plain or pool.efficiency < _PLAIN_EFFICIENCY:
         chains = Chains(outer, mixture, starts_in(mixture, pool), budget, patience)
