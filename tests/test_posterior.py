@@ -204,6 +204,18 @@ def test_far_modes_have_their_weights(size, part):
     assert (post.log_prob(post.samples) - law.log_prob(post.samples["z"])).mean().abs() < 0.1 * size
 
 
+def test_a_slab_under_a_spike_is_found():
+    parts = dist.Normal(torch.zeros(2, 4), torch.tensor([[0.02], [1.0]])).to_event(1)
+    law = dist.MixtureSameFamily(dist.Categorical(torch.ones(2)), parts)
+    post = urcd.posterior(
+        lambda: pyro.factor("f", law.log_prob(flat("z", constraints.real, 4))), seed=0
+    )
+    assert post.reliable
+    assert (post.samples["z"].norm(dim=1) < 0.15).float().mean().item() == pytest.approx(
+        0.5, abs=0.04
+    )
+
+
 def test_skewed_latents_need_chains_and_have_an_evidence():
     y = torch.poisson(torch.full((50,), 2.0))
 

@@ -64,6 +64,7 @@ class Chains:
         self.step_size = points.shape[1] ** -0.25
         self.duration = math.pi / 2  # in which a standard normal forgets its start
         self.rejection = 0.2 if target.is_smooth else _ROUGH_REJECTION
+        self.have_diverged = False
         self.num_independent = 0.0  # roughly, among the draws of the warm-up
         self._window, self._most_leapfrogs = max(6, 256 // count), 8
         self.num_gradients, self.max_gradients = 0, patience * _MAX_GRADIENTS
@@ -124,7 +125,7 @@ class Chains:
             min(len(self.state.points), 64) * num_steps * (1 - correlation) * acceptance
         )
         if record.diverged.float().mean() > 2 * MAX_DIVERGENT:
-            self.rejection = max(self.rejection / 2, _MIN_REJECTION)
+            self.rejection, self.have_diverged = max(self.rejection / 2, _MIN_REJECTION), True
         if record.acceptance.isnan().float().mean() > 0.3:  # the mass lies against a wall
             self.target.is_smooth, self.rejection = False, _ROUGH_REJECTION
         # The slowest direction turns by acos(correlation) in one trajectory.

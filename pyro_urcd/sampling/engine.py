@@ -115,11 +115,15 @@ def _escape(chains: Chains, proposal: Proposal, pool: Particles) -> bool:
     """Whether chains find mass where the proposal hardly goes, which no weight could show."""
     ordered = pool.log_weights.sort(descending=True).values
     level = ordered[int((ordered.softmax(0).cumsum(0) < 0.01).sum())]  # 1% of the mass is above it
-    for size in _CHECK_SIZES:  # a short look is noisy, so a longer one has the last word
+    # A short look is noisy, so it may only acquit good weights of a costly target.
+    is_brief = pool.efficiency > 0.4 and chains.target.width < 16
+    for size in _CHECK_SIZES if is_brief else _CHECK_SIZES[1:]:
         visited = chains.warm_up(size)
         log_weights = visited.values - proposal.log_prob(visited.points)
         beyond, above = ((log_weights > own).double().mean() for own in (ordered[0], level))
-        if beyond < 0.01 and above < 0.025:
+        if chains.have_diverged:  # so there is a narrow part, which they may not have reached
+            break
+        if beyond < 0.007 and above < 0.022:
             return False
     return True
 

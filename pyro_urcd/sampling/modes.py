@@ -55,7 +55,7 @@ def find_modes(
     budget.show("Finding modes")
     if (first := _first_peak(target, budget)) is None:
         return None
-    peaks, count = [first], min(max(2 * target.width, 16), 256)
+    peaks, count = [first, *_beneath(target, first, budget)], min(max(2 * target.width, 16), 256)
     for done in range(1, max_rounds + 1):
         frame = _heaviest(peaks)[0].gaussian
         # Half of the starts lie 3 to 3000 deviations away, in mirrored pairs.
@@ -101,6 +101,20 @@ def _first_peak(target: Searchable, budget: Budget) -> _Peak | None:
     if not len(points):  # the climb ended at a wall or a step
         points, values = fit.gaussian.loc[None], target(fit.gaussian.loc[None])
     return _Peak(points[0], float(values[0]), 1, fit)
+
+
+def _beneath(target: Target, peak: _Peak, budget: Budget) -> list[_Peak]:
+    """A broad mode with the same peak, like a slab under a spike. No climb would end on it."""
+    (fit,) = _heaviest([peak])
+    loc, noise = fit.gaussian.loc, standard_normal(32, peak.point)
+    wide = [fit.gaussian._replace(scale=factor * fit.gaussian.scale) for factor in (6, 25, 100)]
+    values = target(torch.cat([loc + own.stretch(noise) for own in wide])).reshape(len(wide), -1)
+    normalizers = torch.stack([own.log_normalizer for own in wide])
+    log_masses = (values + noise.square().sum(1) / 2).median(1).values + normalizers
+    if not log_masses.max() > fit.elbo - 6 - len(loc):
+        return []
+    found = fit_gaussian(target, wide[int(log_masses.argmax())], _FIT_STEPS // 2, budget)
+    return [] if _is_same(found.gaussian, fit.gaussian) else [_Peak(loc, peak.value, 2, found)]
 
 
 def _reparameterized(target: Searchable, fit: Fit, budget: Budget) -> Fit:
@@ -194,7 +208,10 @@ def _is_near(gaussian: Gaussian, points: Tensor) -> bool:
 
 
 def _is_same(first: Gaussian, second: Gaussian) -> bool:
-    return _is_near(first, second.loc[None]) and _is_near(second, first.loc[None])
+    is_as_wide = abs(first.log_normalizer - second.log_normalizer) < 1 + len(first.loc) / 2
+    return (
+        bool(is_as_wide) and _is_near(first, second.loc[None]) and _is_near(second, first.loc[None])
+    )
 
 
 def distinct(fits: list[Fit]) -> list[Fit]:
