@@ -20,6 +20,7 @@ from .scaling import LatentScaling
 
 _PILOT, _CHUNK = 2000, 4096
 _WIDE_SHARE = 0.05
+_MAX_NUMBERS = 500_000  # that the network is asked to propose
 
 
 class NetworkProposal:
@@ -75,9 +76,13 @@ def corrected(
     target = ModelTarget(joint)
     pool = weigh(target, proposal, _PILOT if joint.space.size <= HIGH_DIMENSION else _PILOT // 4)
     target.width = max(joint.runner.chunk_size // 10, 1)
-    pool = extend(target, proposal, pool, max(size, MIN_ESS), budget)
-    if (draws := by_weights(pool, size)) is not None:
-        return result_of(joint, draws, derived)
+    wanted = max(size, MIN_ESS)
+    # For many draws of many latents, the engine's Gaussians are quicker than the network.
+    is_long = wanted * joint.space.size > _MAX_NUMBERS * pool.efficiency
+    if not (is_long and joint.runner.vectorized) or budget.is_spent():
+        pool = extend(target, proposal, pool, wanted, budget)
+        if (draws := by_weights(pool, size)) is not None:
+            return result_of(joint, draws, derived)
     if budget.is_spent():
         problem = f"weights have an effective size of {pool.ess:.0f}, so the draws are uncorrected"
         points = NetworkProposal(law, scaling, False).sample(size)

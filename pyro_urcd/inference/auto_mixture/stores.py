@@ -7,7 +7,6 @@ import pyro
 import torch
 from torch import Tensor, nn
 
-from ... import internals
 from ...model import ModelStructure
 
 _MARK = ".sites_"
@@ -43,8 +42,7 @@ def covered_sites(
 
 def shared(name: str, tensor: Tensor) -> Tensor:
     """The store's untrained entry of this name; a new one is this tensor."""
-    with internals.no_handlers():
-        return pyro.param(name, lambda: nn.Parameter(tensor.detach())).detach()
+    return pyro.get_param_store().setdefault(name, lambda: nn.Parameter(tensor.detach())).detach()
 
 
 def register(name: str, encoder: nn.Module, family: nn.Module) -> None:
