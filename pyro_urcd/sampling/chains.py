@@ -17,7 +17,7 @@ MAX_DIVERGENT = 0.002  # as a share of the trajectories
 _MAX_LEAPFROGS = 256  # in one trajectory
 _MAX_GRADIENTS = 60_000  # for each chain, in all
 _WINDOW_ELEMENTS = 2**22
-_WARM_UP_SHARE = 0.7  # of the time
+_WARM_UP_SHARE = 0.8  # of the time
 _WARM_UP_SIZE = 600  # roughly the effective size from which the metric is learned
 _MIN_REJECTION, _ROUGH_REJECTION = 0.01, 0.5
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .em import HIGH_DIMENSION, fit_mixture
 from .gaussians import Mixture
-from .optimizers import Fit
+from .optimizers import SEARCH_SHARE, Fit
 from .particles import Particles, effective_size, temper
 from .target import Budget, Target
 
@@ -77,7 +77,7 @@ def adapt(target: Target, fits: Sequence[Fit], budget: Budget) -> tuple[Mixture,
     for _ in range(rounds):
         is_good = best[1].efficiency > _GOOD_EFFICIENCY and is_trusted(best[1])
         is_hopeless = pool.ess < (least / 4 if target.is_smooth else 1e-9)
-        if is_good or is_hopeless or budget.is_spent(0.5):
+        if is_good or is_hopeless or budget.is_spent(SEARCH_SHARE):
             break
         refitted = fit_mixture(pool.points, temper(pool.log_weights, least)[0])
         # The modes stay in, so that one which the refit lacks still shows in the weights.

@@ -15,7 +15,7 @@ _MAX_HUBS = 4
 _FEW_STEPS, _LARGE_MISFIT = 3, 30.0
 _RATES = 1.0, 0.9, 0.5, 0.15, 0.03  # tried in turn, until a step of `fit_gaussian` gains
 _LOW_RANK, _LOW_RANK_DRAWS = 16, 128
-SEARCH_SHARE = 0.5  # of the time, for all that comes before sampling
+SEARCH_SHARE = 0.7  # of the time, for all that comes before sampling
 
 
 def lbfgs(

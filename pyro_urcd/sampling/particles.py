@@ -25,7 +25,8 @@ def pareto_smooth(log_weights: Tensor) -> tuple[Tensor, float]:
     excess = (top[:-1] - top[-1]).flip(0)
     if not top[-1] > 0 or size < 5:
         return weights, math.inf
-    if excess[size // 4] <= 1e-6 * top[-1]:  # the largest weights are all but equal
+    # Where the largest weights are all but equal, a fitted shape would be noise.
+    if excess[size // 4] <= 1e-6 * top[-1] or top[0] < 1.5 * top[-1]:
         return weights, 0.0 if top[0] < 2 * top[-1] else math.inf
     shape, scale = fit_generalized_pareto(excess.cpu())
     if not math.isfinite(shape):

@@ -186,7 +186,7 @@ class AmortizedGuide(nn.Module):
 
     def _log_prob(self, query: Query, latents: Values) -> Tensor:
         with torch.no_grad():
-            proposal = NetworkProposal(self.estimator(self._data([query])), self.scaling, False)
+            proposal = NetworkProposal(self.estimator(self._data([query])), self.scaling)
         return density_of(self.joint.at(*query).in_float64(), proposal.log_prob, latents)
 
     def _derivable(self, query: Query) -> list[str]:
