@@ -73,10 +73,16 @@ def test_far_modes_are_found_at_their_scale(rank):
     ],
 )
 def test_training_moves_weight_between_far_modes(elbo):
-    guide = urcd.AutoMixture(two_modes, 2)
-    guide(0.9)  # the search sees other weights than training does
-    train(two_modes, guide, 0.2, steps=250, rate=0.1, elbo=elbo)
-    assert right_share(two_modes, guide) == pytest.approx(0.2, abs=0.03)
+    shares = [0.9]  # the search sees other weights than training does
+
+    def model():
+        two_modes(shares[-1])
+
+    guide = urcd.AutoMixture(model, 2)
+    guide()
+    shares.append(0.2)
+    train(model, guide, steps=250, rate=0.1, elbo=elbo)
+    assert right_share(model, guide) == pytest.approx(0.2, abs=0.03)
 
 
 def constrained(counts, y):

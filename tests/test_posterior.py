@@ -289,7 +289,7 @@ def test_supports_that_move_and_lags():
     assert post.log_prob({"top": 0.5, "slope": [0.2, 0.7]}).isinf().tolist() == [False, True]
 
 
-def test_rounding_noise_far_out_is_no_mode():
+def test_overflow_and_rounding_far_out_are_no_modes():
     def model():
         noise = dist.Normal(torch.zeros(1), pyro.sample("s", dist.LogNormal(0.0, 1.0))).to_event(1)
         first, error = (dist.Normal(torch.zeros(1), own).to_event(1) for own in (1.0, 0.5))
@@ -302,7 +302,9 @@ def test_rounding_noise_far_out_is_no_mode():
         data = dist.MultivariateNormal(torch.zeros(6).double(), covariance).log_prob(Y)
         return data + dist.LogNormal(0.0, 1.0).log_prob(s)
 
-    assert_on_grid(urcd.posterior(model, seed=0), log_density, s=torch.linspace(0.005, 8, 800))
+    assert_on_grid(
+        urcd.posterior(model, max_time=20, seed=0), log_density, s=torch.linspace(0.005, 8, 800)
+    )
 
 
 def test_a_wall_that_the_data_set():

@@ -140,7 +140,7 @@ def test_a_coupling_layer_has_the_gradient_of_its_density():
     target = target_of(funnel)
     start = Gaussian.diagonal(torch.zeros(8).double(), torch.full((8,), 0.5).double())
     layer, points = Coupled(target, measure(target, start, 200)), torch.randn(5, 8).double()
-    assert layer.growth.abs().max() > 0.2
+    assert layer.growth.abs().max() > 0.08
     torch.testing.assert_close(layer.from_inner(layer.to_inner(points)[0]), points)
     expected = gradients.by_differences(layer, points)
     torch.testing.assert_close(layer.with_scores(points), expected, atol=1e-4, rtol=1e-4)

@@ -84,10 +84,11 @@ class Bijection:
         low, high = (getattr(self.support, end, None) for end in ("lower_bound", "upper_bound"))
         if low is None and high is None:
             return value, terms
-        # A value that rounds to a bound stays just inside, and none overflows.
-        margin = limits.tiny**0.5
-        low = limits.min if low is None else low + (abs(low) * limits.eps + margin)
-        high = limits.max if high is None else high - (abs(high) * limits.eps + margin)
+        # A value that rounds to a bound stays just inside. In float64 one may overflow, which ends
+        # the density there: at a clamped value, the Jacobian alone would go on rising.
+        margin, far = limits.tiny**0.5, math.inf if value.dtype == torch.float64 else limits.max
+        low = -far if low is None else low + (abs(low) * limits.eps + margin)
+        high = far if high is None else high - (abs(high) * limits.eps + margin)
         if isinstance(low, Tensor) != isinstance(high, Tensor):
             return value.clamp(min=low).clamp(max=high), terms
         value = value.clamp(low, high)
