@@ -74,18 +74,22 @@ def fit_draws(points: Tensor, modes: Tensor | None) -> Mixture:
     log_masses = []
     for label in kept:
         own = points[labels == label]
-        choices = [count for count in (1, 2, 4, 8) if count == 1 or count * len(kept) <= 16]
-        training, held_out = own[: 3 * len(own) // 4], own[3 * len(own) // 4 :]
-        if points.shape[1] > MAX_FULL or len(held_out) < 50:
-            choices = [1]
-        scores = [
-            _fit_some(training, count).log_joint(held_out).logsumexp(1).mean() - 0.002 * count
-            for count in choices[: len(choices) * (len(choices) > 1)]
-        ]
-        mixture = _fit_some(own, choices[int(torch.stack(scores).argmax())] if scores else 1)
+        mixture = _fit_some(own, _best_count(own, 16 // len(kept)))
         parts += mixture.parts
         log_masses.append(mixture.log_weights + math.log(len(own)))
     return Mixture.of(parts, torch.cat(log_masses))
+
+
+def _best_count(points: Tensor, most: int) -> int:
+    training, held_out = points.tensor_split([3 * len(points) // 4])
+    if most < 2 or points.shape[1] > MAX_FULL or len(held_out) < 50:
+        return 1
+
+    def score(count: int) -> float:
+        log_densities = _fit_some(training, count).log_joint(held_out).logsumexp(1)
+        return float(log_densities.mean()) - 0.002 * count  # a tie goes to the smaller mixture
+
+    return max((count for count in (1, 2, 4, 8) if count <= most), key=score)
 
 
 def _fit_some(points: Tensor, count: int) -> Mixture:
