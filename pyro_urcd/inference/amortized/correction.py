@@ -84,8 +84,10 @@ def corrected(
     target.width = max(joint.runner.chunk_size // 10, 1)
     # For many draws of many latents, the engine's Gaussians are quicker than the network.
     is_long = not is_small and wanted * joint.space.size > _MAX_NUMBERS * pool.efficiency
-    is_tried = not (is_long and joint.runner.vectorized) or budget.is_spent()
-    for left in reversed(range(1 + _MAX_REFITS * is_small if is_tried else 0)):
+    num_tries = 1 + _MAX_REFITS if is_small else 1
+    if is_long and joint.runner.vectorized and not budget.is_spent():
+        num_tries = 0
+    for left in reversed(range(num_tries)):
         pool = extend(target, proposal, pool, wanted, budget)
         if (draws := by_weights(pool, size)) is not None:
             return result_of(joint, draws, derived)

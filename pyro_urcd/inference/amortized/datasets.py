@@ -157,8 +157,7 @@ def _rows_are_exchangeable(model: BoundModel, size: int, covariates: list[str]) 
     rows = {name for site in sites.values() for name in site.rows}
     can_grow = bool(rows) and structure.resizable
     order = (torch.arange(size + can_grow) + 1) % size
-    latents = model.latents
-    latents = {name: value for name, value in latents.items() if not structure.sites[name].rows}
+    latents = {name: own for name, own in model.latents.items() if not structure.sites[name].rows}
     scored = [*latents, *sites] if structure.has_density else list(sites)
     data = {name: model.example[name] for name in sites}
     moved = {name: value[order] for name, value in data.items()}

@@ -72,10 +72,9 @@ def read_query(
 def _as_the_model_reads(model: BoundModel, call: Call, known: Values) -> Values:
     """All observed sites' values, from a run of the model."""
     structure, data = model.structure, {}
-    latents = model.latents
     with model.running():
         trace = first_success(
-            lambda: Tracer(latents, structure.minibatches).run(model.function, call)
+            lambda: Tracer(model.latents, structure.minibatches).run(model.function, call)
         )
     if changed := sorted(
         n for n in trace.nodes.keys() ^ structure.sites if not n.startswith(RETURN)

@@ -150,13 +150,9 @@ class AutoMixture(AutoContinuous):
             bound = BoundModel.restore(model, call, self.recorded.structure, known)
         arguments = self.recorded.encoder_arguments if self.recorded else {}
         self.encoded = {n: EncodedSite(bound, sites[n], arguments.get(n)) for n in encoders}
-        self._space = LatentSpace(bound, [name for name in sites if name not in encoders])
-        for names in (
-            () if encoders else stores.covered_sites(self._pyro_name, bound.structure, sites)
-        ):
-            if stores.holds(self._pyro_name, self._tag(space := LatentSpace(bound, names)), names):
-                self._space = space
-                break
+        names = [name for name in sites if name not in encoders]
+        stored = None if encoders else self._stored_space(bound, names)
+        self._space = stored or LatentSpace(bound, names)
         names, self.latent_dim = list(self._space.sites), self._space.size
         bounds_from = {own for name in names for own in bound.structure.sites[name].bounds_from}
         self._has_moving_bounds = bool(bounds_from & set(names))
@@ -172,6 +168,14 @@ class AutoMixture(AutoContinuous):
         self._initial = {name: known[name] for name in self._space.sites}
         self.bound = bound
         self._start(bound, known)
+
+    def _stored_space(self, model: BoundModel, latents: list[str]) -> LatentSpace | None:
+        """The space of the mixture that the store holds for this guide, if it holds one."""
+        for names in stores.covered_sites(self._pyro_name, model.structure, latents):
+            space = LatentSpace(model, names)
+            if stores.holds(self._pyro_name, self._tag(space), names):
+                return space
+        return None
 
     def row_plates(self, *args: Any, **kwargs: Any) -> list[Any]:
         sites = {site.frame.name: site for site in self.encoded.values()}
