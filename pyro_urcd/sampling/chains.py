@@ -221,7 +221,7 @@ def starts_in(modes: Mixture, pool: Particles) -> Tensor:
     for label, part in enumerate(modes.parts):
         own = possible & (labels == label)
         if own.any():
-            weights = temper(pool.log_weights[own], count)[0].softmax(0)
+            weights = temper(pool.log_weights[own], count).softmax(0)
             choices.append(pool.points[own][resample(weights, count)])
         else:
             choices.append(part.loc.expand(count, -1))

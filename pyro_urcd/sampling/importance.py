@@ -79,7 +79,7 @@ def adapt(target: Target, fits: Sequence[Fit], budget: Budget) -> tuple[Mixture,
         is_hopeless = pool.ess < (least / 4 if target.is_smooth else 1e-9)
         if is_good or is_hopeless or budget.is_spent(SEARCH_SHARE):
             break
-        refitted = fit_mixture(pool.points, temper(pool.log_weights, least)[0])
+        refitted = fit_mixture(pool.points, temper(pool.log_weights, least))
         # The modes stay in, so that one which the refit lacks still shows in the weights.
         log_weights = [*refitted.log_weights, *(modes.log_weights + math.log(0.1))]
         proposal = Mixture.of([*refitted.parts, *modes.parts], log_weights)

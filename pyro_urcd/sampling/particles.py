@@ -47,16 +47,16 @@ def resample(weights: Tensor, size: int) -> Tensor:
     )
 
 
-def temper(log_weights: Tensor, size: float) -> tuple[Tensor, float]:
+def temper(log_weights: Tensor, size: float) -> Tensor:
     """The weights raised to the highest power, up to one, that leaves this effective size."""
     possible, low, high = log_weights > -math.inf, -60.0, 0.0
     if effective_size(log_weights) >= size:
-        return log_weights, 1.0
+        return log_weights
     for _ in range(14):
         middle = (low + high) / 2
         enough = effective_size(log_weights[possible] * 2**middle) >= size
         low, high = (middle, high) if enough else (low, middle)
-    return log_weights * 2**low, 2**low
+    return log_weights * 2**low
 
 
 class Particles(NamedTuple):

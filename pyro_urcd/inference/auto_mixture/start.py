@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from ...distributions.gaussian import triangular_factor
 from ...execution.vmap import Values
 from ...internals import Message
 from ...model import LogJoint, ModelStructure
@@ -77,8 +78,7 @@ def _shape(gaussian: Gaussian, rank: int) -> tuple[Tensor, Tensor]:
     """A Cholesky factor; or scales, and the widest axes in their units."""
     loc, scale, axes, spreads = gaussian
     if rank >= len(loc):
-        upper = torch.linalg.qr(gaussian.stretch(torch.eye(len(loc)).to(loc)), mode="r")[1]
-        return upper.T * upper.diagonal().sign(), axes[:, :0]
+        return triangular_factor(gaussian.stretch(torch.eye(len(loc)).to(loc)).T), axes[:, :0]
     wide = spreads.argsort(descending=True)[: min(rank, int((spreads > 1).sum()))]
     # Where it lacks an axis, the ELBO is highest with the deviation given all other coordinates.
     precision = 1 + axes**2 @ (spreads**-2 - 1).index_fill(0, wide, 0)
