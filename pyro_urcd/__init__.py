@@ -2,6 +2,7 @@
 
 from . import diagnostics
 from .distributions import EmpiricalMixture, GaussianMixture, Pushforward, SoftmaxMixture
+from .execution.batching import batched
 from .inference import AutoMixture, amortize, posterior, sample_by_component
 from .interop import load, save, to_arviz
 from .model import describe
@@ -34,6 +35,7 @@ __all__ = [
     "Pushforward",
     "SoftmaxMixture",
     "amortize",
+    "batched",
     "describe",
     "diagnostics",
     "distill",

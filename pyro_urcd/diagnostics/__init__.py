@@ -8,6 +8,7 @@ from .plots import (
     plot_density,
     plot_history,
     plot_pairs,
+    plot_recovery,
     plot_weights,
 )
 from .posteriors import check_guide, check_posteriors
@@ -26,5 +27,6 @@ __all__ = [
     "plot_density",
     "plot_history",
     "plot_pairs",
+    "plot_recovery",
     "plot_weights",
 ]

@@ -1,5 +1,6 @@
 """Plots. Each draws on `ax`, or on a new figure, and returns its axes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import frames
-from ..data.arrays import as_array, as_numbers, is_missing
+from ..data.arrays import as_array, as_names, as_numbers, is_missing
 from ..interop.extras import optional
 from .report import Report
 
@@ -140,6 +141,33 @@ def plot_calibration(report: Report, *, ax: Any = None) -> Any:
     ax.set(xlabel="nominal", ylabel="observed", aspect="equal")
     ax.legend()
     return ax
+
+
+def plot_recovery(report: Report, names: Sequence[str] | None = None) -> Any:
+    """Posterior medians and 90% intervals against the truth, as an array of axes.
+
+    Args:
+        report: From `check_guide` or `check_posteriors`.
+        names: The coordinates to show; by default the first twelve.
+    """
+    with optional("plots"):
+        import matplotlib.pyplot as plt
+    names = as_names(names) or list(report.recovery)[:12]
+    if not names or not set(names) <= report.recovery.keys():
+        raise ValueError(f"the report has the coordinates {list(report.recovery)}, not {names}")
+    rows, columns = -(-len(names) // 4), min(len(names), 4)
+    figure = plt.figure(figsize=(3 * columns, 3 * rows), layout="constrained")
+    for index, name in enumerate(names, 1):
+        contraction, correlation, *parts = report.recovery[name]
+        truth, low, median, high = (part[:300] for part in parts)
+        ax = figure.add_subplot(rows, columns, index)
+        ax.vlines(truth, low, high, color="C0", alpha=0.15)
+        ax.plot(truth, median, ".", color="C0", ms=3)
+        ax.axline((float(truth[0]),) * 2, slope=1, ls="--", color="0.4")
+        title = f"{name}\ncontraction {contraction:.2f}, recovery {correlation:.2f}"
+        ax.set_title(title, parse_math=False, fontsize="medium")
+        ax.set(xlabel="truth", ylabel="posterior")
+    return np.array(figure.axes)
 
 
 def plot_history(trained: Any, *, ax: Any = None) -> Any:

@@ -7,62 +7,90 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..data.arrays import as_numbers, require_finite
+from ..data.arrays import as_numbers, require_count, require_finite
 from ..data.scaling import Standardize, Trend
 from ..inference import AmortizedGuide
-from ..inference.amortized.pairs import Simulator
-from ..seeding import seeded
-from .report import Estimate, Report, bootstrap
+from ..inference.amortized.pairs import valid_pairs
+from ..inference.simulators.prior import Prior
+from ..inference.simulators.running import Batch, Simulator
+from ..inference.simulators.tables import WithStoredData, read_table, refuse_unless_from_prior
+from ..seeding import draw_seed, seeded
+from .report import Estimate, Recovery, Report, bootstrap
 from .two_samples import paired_accuracy
 from .uniformity import findings, frequencies, is_uneven, rank
 
+_USUAL_COUNT = 1000
+_UNINFORMATIVE = 0.05  # contraction
+
 
 def check_guide(
-    guide: AmortizedGuide, num_datasets: int = 1000, *, correct: bool = False, seed: int | None = 0
+    guide: AmortizedGuide,
+    num_datasets: int | None = None,
+    *,
+    simulations: Any = None,
+    correct: bool = False,
+    seed: int | None = 0,
 ) -> Report:
-    """`check_posteriors` on fresh simulations from the guide's model.
+    """`check_posteriors` on fresh simulations from the guide's model, or on stored ones.
 
     Args:
         guide: What `amortize` returned. Its arguments are those of its training example.
-        num_datasets: How many data sets to simulate.
+        num_datasets: How many data sets to simulate. By default 1000, but no more than a costly
+            model ran in training.
+        simulations: Draws from the prior that training did not see, to use instead.
         correct: Checks corrected posteriors, which is far slower, instead of the network's.
         seed: Seeds the simulations and the checks.
     """
-    joint = guide.joint
+    joint, layout = guide.joint, guide.datasets
     with seeded(seed), torch.no_grad(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "the posterior is unreliable")
-        simulator = Simulator(joint.model, joint.space, allows_others=True)
-        ((free, draws),) = simulator([(joint.call, num_datasets)])
-        finite = [v.reshape(len(v), -1).isfinite().all(1) for v in (free, *draws.values())]
-        valid = torch.stack(finite).all(0)
-        draws = {name: value[valid] for name, value in draws.items()}
-        truth = joint.decode(free[valid])[0]
-        data = guide.datasets.data(joint.call, draws)
+        batch = _test_runs(guide, num_datasets, simulations)
+        data, vectors, _, numbers = valid_pairs(joint, layout, [batch])
+        truth, size = joint.decode(vectors)[0], len(vectors)
         if correct:
-            datasets = [
-                {name: value[index] for name, value in draws.items()}
-                for index in range(len(data.rows))
-            ]
-            results = guide.posteriors(datasets, num_samples=100)
+            datasets = [{name: batch.values[name][k] for name in layout.shapes} for k in numbers]
+            results = guide.posteriors(datasets, num_samples=100, correct=True)
             samples = {
                 name: torch.stack([result.samples[name] for result in results], 1) for name in truth
             }
         else:
             vectors = guide.estimator(data).sample((100,)).flatten(0, 1)
             samples = joint.decode(guide.scaling.inverse(vectors)[0])[0]
+        if derived := [name for name in guide.derived if not correct]:
+            truth |= joint.derive(truth, derived)
+            samples |= joint.derive(samples, derived)
         names = [
             f"{n}[{i}]" if v[0].numel() > 1 else n
             for n, v in truth.items()
             for i in range(v[0].numel())
         ]
-        size = len(data.rows)
+        features = [guide.estimator.encoder.statistics(data), data.rows.flatten(1)]
         return check_posteriors(
             torch.cat([value.reshape(size, -1).double() for value in truth.values()], 1),
             torch.cat([samples[name].reshape(100, size, -1).double() for name in truth], 2),
-            torch.cat([guide.estimator.encoder.statistics(data), data.rows.flatten(1)], 1),
+            torch.cat(features, 1).nan_to_num(0),
             names=names,
             seed=None,
         )
+
+
+def _test_runs(guide: AmortizedGuide, count: int | None, table: Any) -> Batch:
+    model, targets = guide.joint.model, list(guide.joint.space.sites)
+    if table is not None:
+        if count is not None:
+            raise ValueError("pass num_datasets or simulations, not both")
+        values = read_table(model, targets, table)
+        refuse_unless_from_prior(Prior(guide.joint), values)
+        return Batch(model.call, values)
+    if isinstance(model.function, WithStoredData) or (count is None and model.allowance == 0):
+        raise ValueError(
+            "the guide was trained on a table; pass rows that it did not see as simulations="
+            + ", or allow new runs with num_datasets="
+            * (not isinstance(model.function, WithStoredData))
+        )
+    usual = min(_USUAL_COUNT, model.allowance or _USUAL_COUNT)
+    calls = [(model.call, usual if count is None else require_count("num_datasets", count))]
+    return Simulator(model, targets, allows_others=True)(calls, (draw_seed(), 0))[0]
 
 
 def check_posteriors(
@@ -74,6 +102,8 @@ def check_posteriors(
     - TARP: so should its distance from a random point, which tests joint coverage.
     - C2ST: a classifier that sees the data should not tell the truth from a draw. The first two
       are passed by a method that ignores its data; this is not.
+    - Contraction and recovery: how much narrower than the prior the posteriors are, and how well
+      their medians follow the truth. Both are near 0 for a method that learns nothing.
 
     Args:
         truth: The latents `(n, D)` behind each data set.
@@ -96,14 +126,14 @@ def check_posteriors(
     draws = draws.reshape(len(draws), size, -1)
     with seeded(seed):
         ranks = rank(truth, draws)
+        names = list(names or (f"coordinate {i}" for i in range(truth.shape[1])))
+        contraction, recovery = _informativeness(truth, draws, names)
         scale = _standardizer(truth)
         truth, draws = scale(truth), scale(draws)
         centres = truth.roll(1, 0)
         joint = rank((truth - centres).norm(dim=-1), (draws - centres).norm(dim=-1))
         accuracy = _classify(truth, draws, _standardizer(data)(data))
-        problems = findings(
-            ranks.unsqueeze(1), list(names or (f"coordinate {i}" for i in range(truth.shape[1])))
-        )
+        problems = findings(ranks.unsqueeze(1), names)
         if is_uneven(joint, 1):
             problems.append("the joint coverage is wrong")
         error = 0.5 / (2 * size) ** 0.5
@@ -112,18 +142,53 @@ def check_posteriors(
                 "a classifier tells the truth from the posterior's draws"
                 + ("" if problems else ", so the posterior may ignore its data")
             )
+        if max(own.contraction for own in recovery.values()) < _UNINFORMATIVE:
+            problems.append(
+                "the posteriors are as wide as the prior, so little was learned from the data"
+            )
         scores = {
             "mean rank (0.5)": bootstrap(ranks.mean(1)),
             "90% marginal coverage": bootstrap(((ranks - 0.5).abs() < 0.45).double().mean(1)),
             "90% joint coverage": bootstrap(joint < 0.9),
             "C2ST (0.5)": Estimate(accuracy, accuracy - 2 * error, accuracy + 2 * error),
+            "contraction (0 to 1)": bootstrap(contraction),
         }
     return Report(
         f"Posteriors of {size} data sets",
         scores,
         tuple(problems),
         {"SBC": frequencies(ranks), "TARP": frequencies(joint)},
+        recovery,
     )
+
+
+def _informativeness(
+    truth: Tensor, draws: Tensor, names: Sequence[str]
+) -> tuple[Tensor, dict[str, Recovery]]:
+    """Each data set's mean contraction, and each coordinate's figures.
+
+    They are taken on the scale of the truth's ranks, on which heavy tails cannot swamp them.
+    """
+    ordered = truth.T.sort().values.contiguous()
+
+    def ranked(values: Tensor) -> Tensor:
+        columns = values.flatten(0, -2).T.contiguous()
+        twice = sum(torch.searchsorted(ordered, columns, right=side) for side in (False, True))
+        return torch.special.ndtri((twice + 1).T.reshape(values.shape) / (2 * len(truth) + 2))  # type: ignore[attr-defined]
+
+    true, drawn = ranked(truth), ranked(draws)
+    contraction = (1 - drawn.var(0) / true.var(0)).nan_to_num(0, 0, 0)
+    pairs = torch.stack([true, drawn.mean(0)]).permute(2, 0, 1)
+    intervals = draws.sort(0).values[(torch.tensor([0.05, 0.5, 0.95]) * len(draws)).long()].cpu()
+    return contraction.mean(1), {
+        name: Recovery(
+            float(contraction[:, k].mean()),
+            float(pairs[k].corrcoef()[0, 1].nan_to_num(0)),
+            truth[:, k].cpu(),
+            *intervals[..., k],
+        )
+        for k, name in enumerate(names)
+    }
 
 
 def _standardizer(values: Tensor) -> Standardize:

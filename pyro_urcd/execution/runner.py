@@ -14,11 +14,12 @@ from torch.overrides import TorchFunctionMode
 
 from ..internals import view_base
 from ..seeding import draw_seed, seeded
+from .batching import REHEARSAL
 from .folder import Folder
 from .isolation import is_numerical
 from .reachable import digest, fingerprints, own_generators
 from .vmap import Run, Values, run_batched
-from .workers import Chunk, have_own_processes, keyed, run_each, spread
+from .workers import Chunk, Failure, have_own_processes, keyed, run_each, spread, state_of
 
 _CHUNK_ELEMENTS = 2**21  # in a vectorised chunk's largest tensor
 _SEQUENTIAL_CHUNK = 16
@@ -106,6 +107,7 @@ class Runner:
 
     Attributes:
         obstacle: Why vmap is not used, or None.
+        is_batched: Whether a `batched` simulator is among what runs.
         chunk_size: How many calls go together.
         sizes: The lengths of all axes of the tensors in a run.
     """
@@ -123,22 +125,29 @@ class Runner:
         self._trial = functools.partial(first_success, functools.partial(run, example))
         self._writable = False
         self.obstacle: str | None = "vectorize=False was passed"
-        with seeded(0), keyed([0], self.generators):
-            before = _outside_state()
+        with seeded(0), keyed([0], self.generators), REHEARSAL.running():
+            before = _outside_state(self.generators)
             with _Sizes() as sizes:
                 self._first = self._trial()
-            if self.generators or _outside_state() != before:
+            self.is_batched = REHEARSAL.size is not None
+            if _outside_state(self.generators) != before:
                 self.obstacle = "it has NumPy's, Python's or its own randomness"
             elif vectorize:
                 self.obstacle = self._try_vmap(run, example)
         self.sizes = sizes.lengths
         outputs = sum(value.numel() for value in self._first.values())
         fitting = max(_CHUNK_ELEMENTS // max(sizes.largest, outputs // 4), 1)
+        fitting = min(fitting, REHEARSAL.size or fitting)
         self.chunk_size = fitting if self.vectorized else _SEQUENTIAL_CHUNK
 
     @property
     def vectorized(self) -> bool:
         return self.obstacle is None
+
+    @property
+    def is_cheap(self) -> bool:
+        """Whether runs are all vectorised torch code, so that there is no need to count them."""
+        return self.vectorized and not self.is_batched
 
     def _try_vmap(self, run: Run, example: Values) -> str | None:
         pair = {name: value.expand(2, *value.shape).clone() for name, value in example.items()}
@@ -169,7 +178,7 @@ class Runner:
         if folder is None:
             return
         before = fingerprints(*self.code)
-        with seeded(0), pyro.poutine.trace(param_only=True) as tracer:
+        with seeded(0), pyro.poutine.trace(param_only=True) as tracer, REHEARSAL.running():
             trial = self._first if self._repeats() else None
         after = fingerprints(*self.code)
         changed = tuple(f"{path}." for path in before if before[path] != after.get(path))
@@ -212,25 +221,37 @@ class Runner:
     ) -> Iterator[tuple[int, Values]]:
         """Every chunk's draws: from the folder, from here, or from the workers."""
         n_jobs, folder = resources
-        is_local = self.vectorized or not have_own_processes(n_jobs)
+        is_local = self.is_cheap or not have_own_processes(n_jobs)
         device = next((value.device for value in self._first.values()), torch.device("cpu"))
-        waiting = {}
+        waiting: dict[int, Chunk] = {}
+        begun: dict[int, tuple[Chunk, Values]] = {}
+
+        def completed(index: int, draws: Values) -> tuple[int, Values]:
+            chunk, kept = begun.pop(index)
+            draws = {n: torch.cat([kept[n], draws[n]]) for n in kept} if kept else draws
+            if folder:
+                folder.write(chunk, spans[index][0].arguments, draws)
+            return index, draws
+
         for index, (job, part) in enumerate(spans):
             key = (*job.key, part.start // self.chunk_size) if job.key else ()
             chunk = Chunk(job.run, key, part.stop - part.start, job.inputs(part))
-            if folder and (draws := folder.read(chunk, job.arguments, device)) is not None:
-                yield index, draws
-            elif is_local:
-                draws = self._run(chunk)
-                if folder:
-                    folder.write(chunk, job.arguments, draws)
-                yield index, draws
+            count, kept = folder.read(chunk, job.arguments, device) if folder else (0, {})
+            if count >= chunk.size:
+                yield index, {name: value[: chunk.size] for name, value in kept.items()}
+                continue
+            begun[index] = chunk, kept
+            if count:  # a smaller run ended within this chunk
+                chunk = chunk._replace(key=(*key, count), size=chunk.size - count)
+            if is_local:
+                yield completed(index, self._run(chunk))
+            elif self.vectorized:
+                together = functools.partial(run_batched, writable=self._writable)
+                waiting[index] = chunk._replace(stack=together)
             else:
                 waiting[index] = chunk._replace(run=self._with_policy(job.run))
         for index, draws in spread(waiting, self.code, n_jobs) if waiting else ():
-            if folder:
-                folder.write(waiting[index], spans[index][0].arguments, draws)
-            yield index, draws
+            yield completed(index, draws)
 
     def _run(self, chunk: Chunk) -> Values:
         if chunk.key:
@@ -257,16 +278,14 @@ def _or_nan(run: Run, like: Values, inputs: Values) -> Values:
     except Exception as error:
         if not is_numerical(error):
             raise
-    return {
-        n: torch.full_like(v, torch.nan if v.is_floating_point() else 0) for n, v in like.items()
-    }
+    return Failure(like)
 
 
-def _outside_state() -> tuple[object, ...]:
-    """Changes whenever NumPy's or Python's global generator is used."""
+def _outside_state(generators: Sequence[Any]) -> tuple[object, ...]:
+    """Changes whenever one of these generators is used, or NumPy's or Python's global one."""
     state: Any = np.random.get_state(legacy=False)
-    twister = state["state"]
-    return state["has_gauss"], twister["key"].tobytes(), twister["pos"], random.getstate()
+    twister, own = state["state"], digest([state_of(generator) for generator in generators])
+    return state["has_gauss"], twister["key"].tobytes(), twister["pos"], random.getstate(), own
 
 
 def _insert(whole: Values | None, draws: Values, part: slice, size: int) -> Values:

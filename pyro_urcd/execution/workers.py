@@ -1,4 +1,4 @@
-"""Chunks that run one draw at a time: here, or on joblib's workers."""
+"""Chunks of a model that torch cannot speed up: here, or on joblib's workers."""
 
 import contextlib
 import io
@@ -8,7 +8,7 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from typing import Any, NamedTuple
 
@@ -28,23 +28,46 @@ _CHUNKS_AT_ONCE = 1000
 _WORKER_LOCK = threading.RLock()
 
 
-class Chunk(NamedTuple):
-    """`size` calls of `run`, seeded by `key`, each on one row of `inputs`."""
+class Failure(Values):
+    """Outputs in the shape of another run's, for a run that failed: NaN, or zero for integers."""
 
-    run: Run
-    key: tuple[int, ...]
-    size: int
-    inputs: Values
+    def __init__(self, like: Values) -> None:
+        super().__init__(
+            (name, torch.full_like(value, torch.nan if value.is_floating_point() else 0))
+            for name, value in like.items()
+        )
 
 
 def run_each(run: Run, inputs: Values, size: int) -> Values:
     """Stack `size` separate runs. An output that some lack, or shape otherwise, is left out."""
     runs = [run({name: value[index] for name, value in inputs.items()}) for index in range(size)]
+    like = next((result for result in runs if not isinstance(result, Failure)), runs[0])
+    runs = [Failure(like) if isinstance(result, Failure) else result for result in runs]
     return {
         name: torch.stack([result[name] for result in runs])
-        for name, first in runs[0].items()
+        for name, first in like.items()
         if all(name in result and result[name].shape == first.shape for result in runs)
     }
+
+
+class Chunk(NamedTuple):
+    """`size` calls of `run`, seeded by `key`, each on one row of `inputs`.
+
+    Attributes:
+        stack: How a worker makes those calls.
+    """
+
+    run: Run
+    key: tuple[int, ...]
+    size: int
+    inputs: Values
+    stack: Callable[[Run, Values, int], Values] = run_each
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
 @contextlib.contextmanager
@@ -125,7 +148,7 @@ def _work(index: int, packed: bytes, path: list[str]) -> tuple[int, bytes]:
             if hasattr(sys.modules.get(module), name):
                 stack.enter_context(replaced(sys.modules[module], name, value))
         with isolated(), keyed(chunk.key, own_generators(*code)):
-            return index, _pickled(run_each(chunk.run, chunk.inputs, chunk.size))
+            return index, _pickled(chunk.stack(chunk.run, chunk.inputs, chunk.size))
 
 
 def have_own_processes(n_jobs: int) -> bool:

@@ -2,7 +2,7 @@
 
 from .amortized import AmortizedGuide, amortize
 from .auto_mixture import AutoMixture, sample_by_component
-from .exact import posterior
+from .one_data_set import posterior
 from .results import Posterior
 
 __all__ = [

@@ -1,15 +1,14 @@
-"""`posterior`: the posterior of one data set, from the model's own density."""
+"""The posterior of one data set, from the model's own density."""
 
 import dataclasses
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import torch
 
 from .. import internals
-from ..data.arrays import narrow_columns, require_count
-from ..execution.isolation import is_numerical, isolated
+from ..data.arrays import narrow_columns
+from ..execution.isolation import is_numerical
 from ..execution.precision import DoublePrecision
 from ..execution.vmap import Values
 from ..model import BoundModel, LatentSpace, LogJoint
@@ -21,71 +20,24 @@ from ..model.target import ModelTarget
 from ..sampling import engine
 from ..sampling.engine import Draws
 from ..sampling.target import Budget
-from ..seeding import draw_seed, seeded
-from .guide_checks import compare, guide_draws, verdict
+from .guide_checks import compare, guide_draws
 from .results import Posterior
 
 _MAX_NUMBERS = 2**28  # in the draws of the latents
 
 
-def posterior(
-    model: Model,
-    *args: Any,
-    guide: Model | None = None,
-    num_samples: int = 4000,
-    model_kwargs: Mapping[str, Any] | None = None,
-    max_time: float | None = None,
-    vectorize: bool = True,
-    progress: bool | None = None,
-    seed: int | None = None,
+def from_model(
+    model: Model, call: Call, guide: Model | None, size: int, vectorize: bool, budget: Budget
 ) -> Posterior:
-    """The posterior of a Pyro model, with checks that say whether it can be trusted.
-
-    It finds the modes and fits a Gaussian to each. Draws from those are then corrected by
-    importance weights, or where that is not enough, by many Hamiltonian chains at once.
-
-    Args:
-        model: A Pyro model with a density and a fixed set of sites.
-        *args: Its arguments, with the data.
-        guide: A fitted guide. The search also starts from its draws, and `guide_errors` and a
-            warning say where it differs from the result.
-        num_samples: The number of draws. Weights aim for that effective size, chains for half of
-            it, and both for at least 1000.
-        model_kwargs: The model's keyword arguments.
-        max_time: The seconds after which it returns what it has, which may be unreliable.
-        vectorize: False runs the model on one point at a time.
-        progress: Whether to show a bar. By default, on terminals and in notebooks.
-        seed: Makes the draws repeatable unless `max_time` is reached, and leaves the global
-            random state alone.
-
-    Example:
-        >>> def model(y):
-        ...     mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
-        ...     with pyro.plate("rows", len(y)):
-        ...         pyro.sample("y", dist.Normal(mu, 1.0), obs=y)
-        >>> post = urcd.posterior(model, torch.ones(3), seed=0)
-        >>> post.reliable, round(post.samples["mu"].std().item(), 1)
-        (True, 0.5)
-    """
-    size, call = require_count("num_samples", num_samples), Call.bind(model, args, model_kwargs)
-    with (
-        Budget(max_time, progress) as budget,
-        seeded(draw_seed() if seed is None else seed),
-        torch.inference_mode(False),
-        isolated(model, guide),
-    ):
-        bound = dataclasses.replace(_inspected(model, call), vectorize=vectorize)
-        _refuse_unsupported(bound, size)
-        guesses = {} if guide is None else guide_draws(guide, bound)
-        structure = bound.structure
-        names = [name for name in structure.names("deterministic") if not name.startswith(RETURN)]
-        data = {name: bound.example[name] for name in structure.names("observed")}
-        result = from_density(bound, {}, guesses, names, size, budget)
-        unused = LatentSpace(bound, guesses).unused
-        errors = compare(guesses, result.samples, unused)
-    warn_of(result.problems, stacklevel=3)
-    if result.reliable and any(error.is_large for error in errors.values()):
-        warnings.warn(f"{verdict(errors)}. The draws have been corrected", stacklevel=2)
+    """The engine's answer, and how far a guide is from it."""
+    bound = dataclasses.replace(_inspected(model, call), vectorize=vectorize)
+    _refuse_unsupported(bound, size)
+    guesses = {} if guide is None else guide_draws(guide, bound)
+    structure = bound.structure
+    names = [name for name in structure.names("deterministic") if not name.startswith(RETURN)]
+    data = {name: bound.example[name] for name in structure.names("observed")}
+    result = from_density(bound, {}, guesses, names, size, budget)
+    errors = compare(guesses, result.samples, LatentSpace(bound, guesses).unused)
     return dataclasses.replace(result, data=data, guide_errors=errors)
 
 
@@ -120,7 +72,8 @@ def _refuse_unsupported(model: BoundModel, size: int) -> None:
         n for n in structure.names("latent", "observed") if not structure.sites[n].has_density
     ]:
         raise ValueError(
-            f"the model has no density at {unscored[:5]}; amortize can learn from its simulations"
+            f"the model has no density at {unscored[:5]}; pass num_simulations=, the number of "
+            "runs from which to learn its posterior"
         )
     if (total := size * sum(model.example[name].numel() for name in latents)) > _MAX_NUMBERS:
         raise ValueError(

@@ -14,6 +14,8 @@ from .auto_mixture import AutoMixture
 from .densities import FittedMixture, read_values
 from .guide_checks import GuideError, verdict
 
+_LEARNED = {"network": "the network's", "likelihood": "a learned likelihood's"}
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Posterior:
@@ -23,8 +25,8 @@ class Posterior:
 
     Attributes:
         samples: Draws of each latent, and of deterministic sites, `(num_samples, *site shape)`.
-        method: "weights" for importance resampling, "chains" for Markov chains, and "network"
-            for an amortized guide's own draws.
+        method: "weights" for importance resampling, "chains" for Markov chains, "network" for a
+            network's own draws, and "likelihood" for those under a learned likelihood.
         problems: The checks that failed; each was also raised as a warning.
         ess: The effective size of the weights, or the chains' smallest in bulk and tails.
         pareto_k: The tail shape of the weights, which are trustworthy up to 0.7.
@@ -62,11 +64,11 @@ class Posterior:
     @property
     def corrected(self) -> bool:
         """Whether the model's own density shaped the draws."""
-        return self.method != "network"
+        return self.method not in _LEARNED
 
     @property
     def reliable(self) -> bool | None:
-        """True if checks vouch for the draws, False if one failed, None for a network's word."""
+        """True if the model's density vouches for the draws, False if a check failed, else None."""
         return False if self.problems else self.corrected or None
 
     @cached_property
@@ -98,7 +100,9 @@ class Posterior:
     def __repr__(self) -> str:
         shapes = [f"{name!r}: {tuple(value.shape)}" for name, value in self.samples.items()]
         shown = ", ".join(shapes if len(shapes) <= 12 else [*shapes[:10], "…"])
-        source = f"by {self.method}" if self.corrected else "uncorrected: the network's word"
+        source = (
+            f"by {self.method}" if self.corrected else f"uncorrected: {_LEARNED[self.method]} word"
+        )
         figures = {
             "effective size {:.0f}": self.ess,
             "Pareto k {:.2f}": self.pareto_k,

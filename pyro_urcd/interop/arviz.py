@@ -1,5 +1,6 @@
 """`to_arviz`: every group that a result and its model define."""
 
+import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from ..execution.isolation import isolated
 from ..execution.runner import Job
 from ..execution.vmap import Values
 from ..inference import AmortizedGuide, Posterior
+from ..inference.simulators.tables import WithStoredData
 from ..model import BoundModel
 from ..model.call import Call, Model, parameters_of
 from ..model.describing import with_roles
@@ -24,7 +26,7 @@ from ..simulation import Simulation
 from ..simulation.predictor import Predictor
 from ..simulation.sources import latent_source
 from .arviz_data import from_groups
-from .arviz_groups import Groups
+from .arviz_groups import Groups, plate_dims
 
 
 def to_arviz(
@@ -34,7 +36,7 @@ def to_arviz(
     y: Any = None,
     log_likelihood: Collection[str] | None = None,
     roles: Mapping[str, str] | None = None,
-    num_samples: int = 1000,
+    num_samples: int | None = None,
     model_kwargs: Mapping[str, Any] | None = None,
     seed: int | None = None,
 ) -> Any:
@@ -49,11 +51,12 @@ def to_arviz(
         log_likelihood: The sites and factors that make up the likelihood. By default all
             observed sites, and the factors that involve the data.
         roles: Overrides of what `describe` shows.
-        num_samples: The number of draws from a guide, from a law, and from the prior.
+        num_samples: The number of draws from a guide, from a law, and from the prior; by default
+            1000. A costly model with a budget runs only if this is given, for as many draws.
         model_kwargs: The model's keyword arguments.
         seed: Makes the draws repeatable, and leaves the global random state alone.
     """
-    size = require_count("num_samples", num_samples)
+    size = require_count("num_samples", 1000 if num_samples is None else num_samples)
     with seeded(draw_seed() if seed is None else seed), torch.no_grad():
         if isinstance(result, ConditionalMixture):
             return _from_law(result, args, y, size)
@@ -61,13 +64,19 @@ def to_arviz(
             raise ValueError(
                 "result lost its model when it was pickled; pass its draws with model="
             )
+        kwargs = {**(model_kwargs or {}), **({} if y is None else {"y": y})}
+        if isinstance(result, AmortizedGuide) and result.joint.model.allowance is not None:
+            result, args = result.posterior(*args, model_kwargs=kwargs, num_samples=size), ()
+        if isinstance(result, Posterior) and result.model and result.model.allowance is not None:
+            if num_samples is None or isinstance(result.model.function, WithStoredData):
+                return _without_runs(result)
+            result = _thinned(result, size)
         function = model or _model_of(result)
         with isolated(function, result):
             if isinstance(result, Simulation):
                 export = Groups(result.model, {}, log_likelihood)  # type: ignore[arg-type]
                 export.add(dict(result), result.replayed, result.summed_out, size)
                 return export.converted(result.num_chains)
-            kwargs = {**(model_kwargs or {}), **({} if y is None else {"y": y})}
             return _from_fit(
                 result, function, args, kwargs, with_roles(roles), log_likelihood, size
             )
@@ -79,6 +88,18 @@ def _from_law(law: ConditionalMixture, args: Any, y: Any, size: int) -> Any:
     if y is not None:
         groups["observed_data"] = {"y": outcomes_for(batch, law.read_outcomes(y))}
     return from_groups(groups, {"y": ["row" for _ in batch.batch_shape[:1]]})
+
+
+def _without_runs(result: Posterior) -> Any:
+    groups = {"posterior": result.samples, "observed_data": result.data}
+    return from_groups(groups, plate_dims(result.structure), result.num_chains)
+
+
+def _thinned(result: Posterior, size: int) -> Posterior:
+    count = len(next(iter(result.samples.values())))
+    kept = torch.arange(min(size, count)) * count // min(size, count)
+    samples = {name: value[kept] for name, value in result.samples.items()}
+    return dataclasses.replace(result, samples=samples, num_chains=1, diverged=None)
 
 
 def _model_of(result: Any) -> Model:

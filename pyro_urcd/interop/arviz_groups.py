@@ -46,10 +46,7 @@ class Groups:
         self.terms = self.terms if terms is None else as_names(terms)
         stuck = {name for name in self.observed if _needs_data(model, name)}
         self.undrawable = [n for n in self.observed if stuck & {n, *structure.ancestors([n])}]
-        self.dims: dict[str, list[str | None]] = {}
-        for name, site in structure.sites.items():
-            plates = {axis: plate for plate, axis in site.plate_axes.items()}
-            self.dims[name] = [plates.get(axis) for axis in range(len(site.batch_shape))]
+        self.dims = plate_dims(structure)
         self.likelihood_dims: Dims = {}
         taken = [*structure.argument_names("observed"), *structure.sites]
         constants = {name: value for name, value in model.call.tensors.items() if name not in taken}
@@ -157,6 +154,15 @@ class Groups:
 
     def converted(self, num_chains: int) -> Any:
         return from_groups(self.groups, self.dims, num_chains, self.likelihood_dims)
+
+
+def plate_dims(structure: ModelStructure) -> Dims:
+    """For each site, the plate of each batch axis that has one."""
+    dims = {}
+    for name, site in structure.sites.items():
+        plates = {axis: plate for plate, axis in site.plate_axes.items()}
+        dims[name] = [plates.get(axis) for axis in range(len(site.batch_shape))]
+    return dims
 
 
 def _is_of_data(structure: ModelStructure, name: str) -> bool:

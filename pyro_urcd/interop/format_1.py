@@ -129,7 +129,9 @@ def _amortized(saved: Record, model: BoundModel, names: dict[str, str]) -> Recor
     counts = [n for n, v in model.call.values.items() if type(v) is int and v == size]
     stems = {re.sub(r"\d+", "", name) for name in shapes}
     datasets = {
-        "kind": old["kind"],
+        "kind": "flat" if old["kind"] == "own" else old["kind"],
+        "is_own": old["kind"] == "own",
+        "quantiles": 0,
         "shapes": shapes,
         "in_steps": len(shapes) > 1 and len(stems) == len(set(shapes.values())) == 1,
         "covariates": covariates,
@@ -137,7 +139,25 @@ def _amortized(saved: Record, model: BoundModel, names: dict[str, str]) -> Recor
         "max_rows": old["max_rows"],
         "sizes_vary": old["sizes_vary"],
     }
+    if old["kind"] == "series":
+        datasets["max_rows"] = len(shapes) if datasets["in_steps"] else size
+    datasets["min_rows"] = 1 if old["kind"] == "set" else datasets["max_rows"]
     renamed = {"centre": "centre", "scale": "scale", "wild": "is_heavy"}
     renamed = {f"layout.{before}": f"scaling.{after}" for before, after in renamed.items()}
+    renamed |= {"known": "usual.near.known", "radius": "usual.near.radius"}
     state = {renamed.get(name, name): tensor for name, tensor in saved["state"].items()}
-    return saved | {"inferred": inferred, "vectorize": True, "datasets": datasets, "state": state}
+    # Unusual data had only the test by nearest neighbours.
+    empty = "usual.precision", "usual.centre", "usual.limits", "simulated.known", "simulated.radius"
+    state |= dict.fromkeys(empty, state["scaling.centre"].new_zeros(0))
+    others = set(model.structure.names("latent")) - set(inferred)
+    computed = model.structure.reparameterized()
+    return saved | {
+        "inferred": inferred,
+        "derived": [name for name in computed if not model.structure.ancestors([name]) & others],
+        "ranges": {},
+        "placeholders": None,
+        "vectorize": True,
+        "allowance": None,
+        "datasets": datasets,
+        "state": state,
+    }

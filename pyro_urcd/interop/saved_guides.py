@@ -16,7 +16,9 @@ from ..inference.amortized.groups import Groups
 from ..inference.amortized.scaling import LatentScaling
 from ..inference.auto_mixture.drift import UNKNOWN
 from ..inference.auto_mixture.guide import Recorded
-from ..model import BoundModel, LatentSpace, LogJoint
+from ..inference.simulators.problem import joint_for
+from ..inference.simulators.tables import WithStoredData
+from ..model import BoundModel
 from ..training.loop import History
 from .saved_calls import Record
 from .saved_laws import family_record, passed, restore_family
@@ -24,16 +26,20 @@ from .saved_models import checked_model, model_record
 
 
 def amortized_record(guide: AmortizedGuide) -> Record:
-    model, estimator, local = guide.joint.model, guide.estimator, guide.estimator.local
-    latents = model.latents
+    model, estimator = guide.joint.model, guide.estimator
+    is_stored = isinstance(model.function, WithStoredData)
     return {
-        **model_record(model, latents, keeps_covariates=True),
+        **model_record(model, model.latents, keeps_covariates=True),
         "inferred": list(guide.joint.space.sites),
+        "derived": guide.derived,
+        "ranges": guide.ranges,
+        "placeholders": model.function.placeholders if is_stored else None,  # type: ignore[attr-defined]
         "vectorize": model.vectorize,
+        "allowance": model.allowance,
         "datasets": guide.datasets._asdict(),
         "components": family_record(estimator.law.components),
         "sizes": estimator.sizes,
-        "groups": None if local is None else (local.shared, local.local, local.members),
+        "groups": estimator.groups and tuple(estimator.groups),
         "history": dataclasses.asdict(guide.history),
         "failure_rate": guide.failure_rate,
         "family": guide.family,
@@ -43,22 +49,22 @@ def amortized_record(guide: AmortizedGuide) -> Record:
 
 def restore_amortized(saved: Record, modules: dict[str, Any]) -> AmortizedGuide:
     function = modules["model"]
+    if saved["placeholders"] and callable(function):
+        function = WithStoredData(function, saved["placeholders"])
     call, structure = checked_model(saved, function, modules["arguments"])
     model = BoundModel.restore(function, call, structure, saved["latents"])
-    model = dataclasses.replace(model, vectorize=saved["vectorize"])
-    space = LatentSpace(model, saved["inferred"], soft_box=True)
+    model = dataclasses.replace(model, vectorize=saved["vectorize"], allowance=saved["allowance"])
+    joint = joint_for(model, saved["inferred"], saved["ranges"])
     datasets = DataLayout(**saved["datasets"])
-    example = datasets.data(
-        model.call, {name: model.example[name][None] for name in datasets.shapes}
-    )
-    encoder = datasets.encoder(
-        example, passed(modules, "encoder") if datasets.kind == "own" else None
-    )
+    example = datasets.data(call, {name: model.example[name][None] for name in datasets.shapes})
+    example = example._replace(rows=example.rows.nan_to_num(), present=example.present | True)
+    encoder = datasets.encoder(example, passed(modules, "encoder") if datasets.is_own else None)
     groups = saved["groups"] and Groups(*saved["groups"])
     estimator = Estimator(
         encoder, restore_family(saved["components"], {}), groups, example, *saved["sizes"]
     )
-    guide = AmortizedGuide(LogJoint(model, space), LatentScaling(space.size), datasets, estimator)
+    scaling = LatentScaling(joint.space.size)
+    guide = AmortizedGuide(joint, scaling, datasets, estimator, saved["ranges"], saved["derived"])
     restore(guide, saved["state"])
     guide.history = History(**saved["history"])
     guide.failure_rate, guide.family = saved["failure_rate"], saved["family"]

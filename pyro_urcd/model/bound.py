@@ -1,10 +1,12 @@
 """`BoundModel`: a model with its arguments and its structure."""
 
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
+import pyro
 import torch
 from torch import Tensor
 
@@ -30,6 +32,7 @@ class BoundModel:
         example: Every site's value in one run, with the data as they are.
         laws: Every site's distribution in that run.
         vectorize: False if the user forbade vmap.
+        allowance: If runs are costly, how many the user allowed. No later call makes more unasked.
     """
 
     function: Model
@@ -38,6 +41,7 @@ class BoundModel:
     example: Values
     laws: Mapping[str, Any]
     vectorize: bool = True
+    allowance: int | None = None
 
     @classmethod
     def inspect(
@@ -172,7 +176,17 @@ def _trace_any_variant(function: Model, call: Call, known: Values) -> tuple[Call
             return variant, _trace(function, variant, known, None)
         except Exception as error:
             errors.append(error)
+    if isinstance(errors[0], AttributeError) and _is_deterministic_call(errors[0]):
+        raise TypeError(
+            "pyro.deterministic needs a tensor; write "
+            "pyro.deterministic(name, torch.as_tensor(value))"
+        ) from errors[0]
     raise errors[0]
+
+
+def _is_deterministic_call(error: BaseException) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_code is pyro.deterministic.__code__ for frame, _ in frames)
 
 
 def _minibatches(trace: Tracer, call: Call) -> Names:

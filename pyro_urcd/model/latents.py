@@ -137,7 +137,7 @@ def _per_entry(terms: Tensor, rank: int) -> Tensor:
     return terms.flatten(rank).sum(-1) if terms.dim() > rank else terms
 
 
-def _hidden(mask: Tensor | bool | None, fn: TorchDistribution) -> Tensor:
+def hidden_entries(mask: Tensor | bool | None, fn: TorchDistribution) -> Tensor:
     """Where a tensor masks a site, in as many dimensions as its value has."""
     counted = torch.tensor(True)
     for own, law in ((mask, fn), (internals.own_mask(fn), base_of(fn))):
@@ -156,7 +156,7 @@ def _unused_entries(model: BoundModel, sites: Mapping[str, Site]) -> Values:
     with model.running(), seeded(0):
         first = model.run(latents, scored=None)
         for name in masked:
-            hidden = _hidden(first.terms[name].mask, first.laws[name])
+            hidden = hidden_entries(first.terms[name].mask, first.laws[name])
             is_partial = hidden.shape[len(sites[name].batch_shape) :].numel() > 1
             if not hidden.any() or (is_partial and sites[name].support != "real"):
                 continue

@@ -166,9 +166,13 @@ class Roles:
         node, role, value = self.nodes[name], self.roles[name], self.trace.values[name]
         fn, scale = node.msg["fn"], node.msg["scale"]
         event_dim = 0 if role == "factor" else len(getattr(fn, "event_shape", ()))
-        batch = value.shape[: value.dim() - event_dim]
         frames = [frame for frame in node.msg["cond_indep_stack"] if frame.dim is not None]
         is_random = node.kind != "deterministic"
+        is_in_plate = len(frames) == 1 and value.shape[:1] == (frames[0].size,)
+        if isinstance(base_of(fn), dist.Delta) and role == "observed" and is_in_plate:
+            # By default a deterministic site is one event, but this one has a row for each index.
+            event_dim = min(event_dim, value.dim() - 1)
+        batch = value.shape[: value.dim() - event_dim]
         is_simulated = isinstance(base_of(fn), dist.Delta)
         holder = self._holder(name)
         data_from = {
@@ -193,7 +197,7 @@ class Roles:
                 if -frame.dim <= len(batch) and frame.size in (-1, batch[frame.dim])
             },
             statement=statement,
-            is_masked=is_random and has_mask,
+            is_masked=(is_random or role == "observed") and has_mask,
             is_scaled=is_random and bool((torch.as_tensor(scale) != 1).any()),
             is_improper=role == "latent" and is_improper(fn),
             is_enumerable=role == "latent" and getattr(fn, "has_enumerate_support", False),
@@ -209,6 +213,7 @@ class Roles:
             holder=holder,
             observes_draws=is_random and any(s.site and not s.indirect for s in node.data),
             auxiliary_of=auxiliary_of,
+            mask_from=self._arguments_of(node.weights) if has_mask else (),
         )
 
     def structure(self, minibatches: Names, scored: bool) -> ModelStructure:

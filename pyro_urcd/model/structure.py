@@ -34,6 +34,7 @@ class Site(NamedTuple):
         rows: The arguments with whose rows it grows. It may have rows that no array holds.
         row_axis: The axis that grows; None if a loop makes one such site for each row.
         is_unsure: Whether only a size suggests that it has rows.
+        mask_from: The arguments that its mask comes from.
     """
 
     role: SiteRole
@@ -59,6 +60,7 @@ class Site(NamedTuple):
     rows: Names = ()
     row_axis: int | None = None
     is_unsure: bool = False
+    mask_from: Names = ()
 
     @property
     def batch_shape(self) -> torch.Size:
@@ -177,6 +179,11 @@ class ModelStructure:
         """The latents that a reparameteriser computes from auxiliary ones."""
         made_for = {site.auxiliary_of for site in self.sites.values()}
         return [name for name in self.names("deterministic") if name in made_for]
+
+    def imputed(self) -> dict[str, str]:
+        """For each observed site that `obs_mask=` made, the name that the model gave it."""
+        stems = {name: name.removesuffix("_observed") for name in self.names("observed")}
+        return {n: s for n, s in stems.items() if n != s and f"{s}_unobserved" in self.sites}
 
     def ordered(self, name: str | None, value: Any) -> Any:
         """A frame with its columns as they are in the argument of this name."""

@@ -111,7 +111,8 @@ class Moving(Family):
         )
         return values, (residuals - self.centre) / unit
 
-    def _start_at(self, residuals: Tensor) -> None:
+    def start_at(self, residuals: Tensor) -> None:
+        """Spread the components over standardised residuals."""
         points = thin(residuals, 4000).clamp(-10, 10)
         if self.num_shifts > 1:
             self.offsets = k_means(points, self.num_components, iterations=5)[0].to(self.offsets)
@@ -144,7 +145,7 @@ class MovingAtoms(Moving):
         self.num_outputs = (num_components + 2) * self.num_shifts
 
     def calibrate(self, draws: Tensor, shift: Tensor) -> None:
-        self._start_at(self._standardize(draws, shift)[1])
+        self.start_at(self._standardize(draws, shift)[1])
 
     def forward(self, outputs: Tensor, shift: Tensor) -> tuple[Tensor, ...]:
         outputs = outputs.unflatten(-1, (-1, self.num_shifts))
@@ -229,7 +230,7 @@ class MovingGaussians(Moving):
             mixing = correlation_factor(residuals, floor)
             self.mixing, residuals = mixing.to(self.mixing), residuals @ invert_lower(mixing).T
             self.floor = (floor / mixing.diag()).to(self.floor)
-        self._start_at(residuals)
+        self.start_at(residuals)
         if self.num_components == 1:
             self.offsets.zero_()
 

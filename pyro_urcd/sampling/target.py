@@ -67,6 +67,11 @@ class Budget:
         self._bar.update(0)
         return time.monotonic() - self._start > share * self._seconds
 
+    def seconds_left(self) -> float | None:
+        """What remains, and at least a moment; None without a deadline."""
+        left = self._seconds - (time.monotonic() - self._start)
+        return None if left == math.inf else max(left, 0.01)
+
     @contextmanager
     def share(self, share: float) -> Iterator[None]:
         """Within it, only this share of the time counts as the whole."""

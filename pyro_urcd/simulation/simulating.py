@@ -157,9 +157,9 @@ def simulate(
                 }
 
             runner = predictor.runner(run, vectorize)
-            runner.claim(
-                resources.folder, bound.call.values, function="simulate", seed=seed, size=size
-            )
+            # Stored latents are dealt out by the size, so a run on those cannot be extended.
+            facts = {"function": "simulate", "seed": seed, "size": size * bool(source.size)}
+            runner.claim(resources.folder, bound.call.values, **facts)  # type: ignore[arg-type]
             job = Job(run, size, source.schedule(size, predictor.stored_names), (seed,))
             (draws,) = runner.map([job], resources)
     predictor.warn_of_redrawing()

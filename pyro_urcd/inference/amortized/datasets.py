@@ -1,173 +1,141 @@
 """How observed sites and varying arguments are laid out for an encoder."""
 
 import functools
-from collections.abc import Sequence
+import math
 from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ...execution.vmap import Values
-from ...model import BoundModel
-from ...model.call import Call, are_equal
-from ...model.structure import select_rows
+from ...model.call import Call
 from .encoders import Data, Encoder, OwnEncoder, SeriesEncoder, SetEncoder
-
-KINDS = ("flat", "set", "series")
-_MANY_STEPS = 16
 
 
 class DataLayout(NamedTuple):
     """Turns observations and arguments into an encoder's `Data`.
 
     Attributes:
-        kind: "flat", "set", "series", or "own" for the user's module.
+        kind: "flat", "set" or "series".
         shapes: The shape of each observed site.
         in_steps: Whether a series has one site for each step.
-        covariates: The arguments that vary, and go with the rows of a set.
+        covariates: The arguments that go with the rows, and may vary.
         extras: The other arguments that vary, and so are inputs of the network.
-        max_rows: The largest set that training shows.
-        sizes_vary: Whether the user's function draws sets of several sizes.
+        max_rows: The largest set or longest series that training shows.
+        min_rows: The smallest.
+        sizes_vary: Whether the model runs at several sizes. If not, training cuts its data.
+        missing: The largest share of entries that training hides; None if data have no gaps.
+        is_own: Whether the user's module reads the data.
+        quantiles: How many quantiles of each column describe a set.
     """
 
     kind: str
     shapes: dict[str, tuple[int, ...]]
-    in_steps: bool
-    covariates: list[str]
-    extras: list[str]
-    max_rows: int
-    sizes_vary: bool
+    in_steps: bool = False
+    covariates: list[str] = []  # noqa: RUF012
+    extras: list[str] = []  # noqa: RUF012
+    max_rows: int = 0
+    min_rows: int = 0
+    sizes_vary: bool = False
+    missing: float | None = None
+    is_own: bool = False
+    quantiles: int = 17
+
+    @property
+    def num_observed(self) -> int:
+        """How many columns hold observations. Covariates come after them."""
+        if self.kind == "flat":
+            return 1
+        sizes = [math.prod(shape[not self.in_steps :]) for shape in self.shapes.values()]
+        return sizes[0] if self.in_steps else sum(sizes)
 
     def encoder(self, example: Data, module: nn.Module | None) -> Encoder:
         length, columns = example.rows.shape[1:]
+        has_gaps, varies = self.missing is not None, self.min_rows < self.max_rows
         if module is not None:
-            shapes = list(self.shapes.values())
-            return OwnEncoder(module, torch.Size(shapes[0] if len(shapes) == 1 else [length]))
+            shape, *others = self.shapes.values()
+            if self.kind != "flat":
+                shape = (length, columns) if others or self.covariates else (length, *shape[1:])
+            elif others:
+                shape = (length,)
+            return OwnEncoder(module, torch.Size(shape), columns, has_gaps, varies)
         if self.kind == "flat":
-            return Encoder()
-        return SetEncoder(columns) if self.kind == "set" else SeriesEncoder(columns, length)
+            return Encoder(has_gaps)
+        if self.kind == "set":
+            return SetEncoder(columns, length, has_gaps, self.quantiles)
+        return SeriesEncoder(columns, length, has_gaps or varies)
 
     def data(self, call: Call, observations: Values) -> Data:
         """Stacked observations `(B, *shape)`, all made at one call's arguments."""
-        values = [observations[name] for name in self.shapes]
+        values = [observations[name] for name in self.shapes if name in observations]
         size, dtypes = len(values[0]), (value.dtype for value in values)
         dtype = functools.reduce(torch.promote_types, dtypes, torch.get_default_dtype())
-        values += [call.values[n].expand(size, *call.values[n].shape) for n in self.covariates]
-        if self.kind == "series" and self.in_steps:
-            rows = torch.stack([value.reshape(size, -1) for value in values], 1).to(dtype)
-        elif self.kind in ("set", "series"):
-            rows = torch.cat([v.reshape(size, v.shape[1], -1).to(dtype) for v in values], 2)
-        else:
+        if self.kind == "flat":
             rows = torch.cat([value.reshape(size, -1, 1).to(dtype) for value in values], 1)
+        else:
+            if self.in_steps:
+                values = [torch.stack([value.reshape(size, -1).to(dtype) for value in values], 1)]
+            values += [call.values[n].expand(size, *call.values[n].shape) for n in self.covariates]
+            rows = torch.cat([v.reshape(size, v.shape[1], -1).to(dtype) for v in values], 2)
         extras = [torch.as_tensor(call.values[name]).to(rows).flatten() for name in self.extras]
         present = torch.ones(rows.shape[:2], dtype=torch.bool, device=rows.device)
-        if self.kind == "set":  # padded, or cut short, to one length
-            padding = self.max_rows - rows.shape[1]
-            rows = nn.functional.pad(rows, (0, 0, 0, padding))
-            present = nn.functional.pad(present, (0, padding))
-        return Data(rows, present, torch.cat([rows.new_zeros(0), *extras]).expand(size, -1))
+        data = Data(rows, present, torch.cat([rows.new_zeros(0), *extras]).expand(size, -1))
+        return data if self.kind == "flat" else self._padded(self._without_empty_rows(data))
 
-    def with_smaller_sets(self, data: Data) -> Data:
-        """Keep only the first rows of half of the sets, so that training shows every size."""
-        if self.kind != "set" or self.sizes_vary:
+    def _without_empty_rows(self, data: Data) -> Data:
+        if self.kind != "set" or not data.rows.sum().isnan():
             return data
-        draws = torch.rand(len(data.rows), 1, device=data.rows.device)
-        sizes = ((self.max_rows + 1) ** (2 * draws)).floor()
-        is_kept = torch.arange(self.max_rows, device=draws.device) < sizes
-        return data._replace(present=data.present & is_kept)
+        present = data.present & ~data.rows[..., : self.num_observed].isnan().all(2)
+        return data._replace(rows=data.rows.where(present.unsqueeze(-1), 0), present=present)
 
+    def _padded(self, data: Data) -> Data:
+        """Padded, or cut short, to one length."""
+        rows, present, rest = data
+        if not (padding := self.max_rows - rows.shape[1]):
+            return data
+        if padding < 0 and not present.all():
+            order = (~present).byte().argsort(dim=1, stable=True)
+            rows, present = rows.take_along_dim(order[..., None], 1), present.gather(1, order)
+        pad = nn.functional.pad
+        return Data(pad(rows, (0, 0, 0, padding)), pad(present, (0, padding)), rest)
 
-def choose_layout(
-    model: BoundModel, others: Sequence[Call], encoder: str | nn.Module | None
-) -> DataLayout:
-    """The layout for this `encoder=`. Arguments that differ among the `others` become inputs."""
-    if not isinstance(encoder, nn.Module | None) and encoder not in KINDS:
-        raise ValueError(f"encoder must be a module or one of {KINDS}, got {encoder!r}")
-    structure, example = model.structure, model.call.values
-    shapes = {name: structure.sites[name].shape for name in structure.names("observed")}
-    observed = structure.argument_names("observed")
-    unobserved = [name for name in example if name not in observed]
-    varying = [n for n in unobserved if not all(are_equal(example[n], o.values[n]) for o in others)]
-    mixed = [n for n in observed if any(m is not True for m in structure.arguments[n].observed)]
-    if others and (mixed := [name for name in mixed if name in model.call.tensors]):
-        raise ValueError(
-            f"{mixed} mix covariates with observations; pass them as separate arguments"
-        )
-    leading = {shape[:1] for shape in shapes.values()}
-    num_rows = leading.pop()[0] if len(leading) == 1 and () not in leading else 0
-    rows = [name for name, argument in structure.arguments.items() if argument.has_rows]
-    covariates = [name for name in varying if name in rows and name in model.call.tensors]
-    is_set = bool(num_rows) and _rows_are_exchangeable(model, num_rows, covariates)
-    is_alike = len(shapes) > 1 and len(set(shapes.values())) == 1
-    is_long = is_alike and len(shapes) > _MANY_STEPS
-    is_looped = all(structure.sites[n].rows and structure.sites[n].row_axis is None for n in shapes)
-    in_steps = is_long or (is_alike and (is_looped or not num_rows))
-    kind = "set" if is_set else "series" if is_long else "flat"
-    kind = "own" if isinstance(encoder, nn.Module) else encoder or kind
-    if kind == "set" and not is_set:
-        raise ValueError(
-            "encoder='set' needs observed rows that are independent given the latents, and alike "
-            "but for covariates that a function draws"
-        )
-    if kind == "series" and not (in_steps or num_rows):
-        raise ValueError(
-            "encoder='series' needs one site for each step, or sites with time as their first axis"
-        )
-    sizes = {
-        len(other.values[name]) if name in other.tensors else other.values[name]
-        for other in others
-        for name in rows[:1]
-    }
-    if len(sizes) > 1 and kind != "set":
-        raise ValueError(
-            "only sets of independent rows may vary in size, but the drawn arguments do"
-        )
-    if kind != "set":
-        return DataLayout(kind, shapes, in_steps, [], varying, num_rows, False)
-    extras = [name for name in varying if name not in rows]
-    return DataLayout(
-        kind, shapes, False, covariates, extras, max([num_rows, *sizes]), len(sizes) > 1
-    )
+    def is_valid(self, data: Data) -> Tensor:
+        """Which simulations are usable: they did not overflow, and have no gaps unless allowed."""
+        sizes = data.rows.flatten(1).abs()
+        is_known = data.present.any(1)
+        if self.missing is not None:
+            is_known &= (data.present & ~data.rows[..., : self.num_observed].isnan().all(2)).any(1)
+            sizes = sizes.nan_to_num(0, math.inf)
+        return is_known & (sizes.amax(1) < torch.finfo(torch.float32).max ** 0.45)
 
+    def varied(self, data: Data) -> Data:
+        """Some data sets made smaller or given gaps, so that training shows all that may come."""
+        if self.min_rows < self.max_rows and not self.sizes_vary:
+            data = data._replace(present=data.present & self._kept_rows(data.present))
+        return self._with_gaps(data) if self.missing else data
 
-def _rows_are_exchangeable(model: BoundModel, size: int, covariates: list[str]) -> bool:
-    """Whether the observed sites' first axis counts independent rows with one law."""
-    structure = model.structure
-    sites = {name: structure.sites[name] for name in structure.names("observed")}
-    for site in sites.values():
-        if (
-            not site.has_density
-            or not site.batch_shape
-            or site.row_axis
-            or size in site.outside_sizes
-        ):
-            return False
-        parents = [structure.sites[name] for name in site.parents]
-        if any(own.rows if site.rows else size in own.shape for own in parents):
-            return False
-        tables = [model.call.tensors.get(n) for n in site.arguments if n in site.rows]
-        fixed = [
-            t
-            for t in tables
-            if t is not None and not any(t is model.call.values[n] for n in covariates)
-        ]
-        if any((table != table[:1]).any() for table in fixed):
-            return False
-    # The terms must follow the rows when these are reordered, and stay when one is added.
-    rows = {name for site in sites.values() for name in site.rows}
-    can_grow = bool(rows) and structure.resizable
-    order = (torch.arange(size + can_grow) + 1) % size
-    latents = {name: own for name, own in model.latents.items() if not structure.sites[name].rows}
-    scored = [*latents, *sites] if structure.has_density else list(sites)
-    data = {name: model.example[name] for name in sites}
-    moved = {name: value[order] for name, value in data.items()}
-    with model.running():
-        before = model.run(latents | data, scored=scored).terms
-        after = model.run(
-            latents | moved, select_rows(model.call, rows, order), scored=scored
-        ).terms
-    for name in scored:
-        expected = before[name].log_prob[order] if name in sites else before[name].log_prob
-        if not torch.allclose(after[name].log_prob, expected, 1e-5, 1e-6, equal_nan=True):
-            return False
-    return True
+    def _kept_rows(self, present: Tensor) -> Tensor:
+        """Of half of the sets, a random part; of a quarter of the series, the beginning."""
+        draws = torch.rand(len(present), 1, device=present.device)
+        if self.kind == "series":
+            lengths = self.min_rows + 4 * draws * (self.max_rows - self.min_rows)
+            return torch.arange(self.max_rows, device=present.device) < lengths.floor()
+        order = torch.rand(present.shape, device=present.device) + ~present
+        shares = self.max_rows ** (2 * draws - 1) - 0.5 * (draws < 0.5) / self.max_rows
+        return order <= shares.maximum(order.amin(1, keepdim=True))
+
+    def _with_gaps(self, data: Data) -> Data:
+        """Half of the data sets lose single entries, whole rows, or a stretch of rows."""
+        rows, (size, length, _) = data.rows.clone(), data.rows.shape
+        observed = rows[..., : self.num_observed]
+        share, pattern, start = torch.rand(3, size, 1, 1, device=rows.device)
+        share = (2 * share - 1) * (self.missing or 0)
+        noise = torch.rand_like(observed)
+        stretch = (torch.arange(length).to(rows).unsqueeze(1) / length + start) % 1
+        noise = torch.where(
+            pattern < 0.5, noise, torch.where(pattern < 0.75, noise[..., :1], stretch)
+        )
+        is_hidden = noise < share
+        is_left = data.present.unsqueeze(-1) & ~is_hidden & ~observed.isnan()
+        observed.masked_fill_(is_hidden & is_left.flatten(1).any(1)[:, None, None], math.nan)
+        return self._without_empty_rows(data._replace(rows=rows))

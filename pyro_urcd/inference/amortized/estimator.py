@@ -50,9 +50,15 @@ class Estimator(nn.Module):
             depth=4,
             members=members,
             gain=1.0,
+            gaps=encoder.has_gaps,
         )
         self.law = ConditionalMixture(size, family, network=network).to(example.rows.device)
         self.law.members = members
+
+    @property
+    def groups(self) -> Groups | None:
+        local = self.local
+        return None if local is None else Groups(local.shared, local.local, local.members)
 
     @torch.no_grad()
     def calibrate(self, data: Data, vectors: Tensor) -> "Estimator":
@@ -80,6 +86,10 @@ class Estimator(nn.Module):
             .clamp(-30, 30)
             .to(self.law.trend.weight.dtype)
         )
+
+    def has_moved(self, data: Data) -> Tensor:
+        """Which data sets differ in a statistic that the network ignores, as it never varied."""
+        return self.law.standardize.has_moved(self._statistics(data)).any(1)
 
     def forward(self, data: Data, pooled: bool = True) -> Any:
         """The law of the latent vector; unless `pooled`, each member's, with a leading axis."""

@@ -13,29 +13,35 @@ from pyro.distributions.score_parts import ScoreParts
 from torch import Tensor, nn
 
 from ...data.arrays import require_count
+from ...execution.folder import stacked
 from ...execution.vmap import Values
 from ...model import LogJoint, ModelStructure
 from ...model.handler import RETURN
 from ...sampling.target import Budget
 from ...seeding import seeded
 from ...training.loop import History
-from ...transport.clusters import nearest
 from ..deltas import declare
 from ..densities import density_of
 from ..exact import warn_of
 from ..results import Posterior
+from ..simulators.problem import Range, parameters_in
+from ..simulators.running import Batch
 from .correction import NetworkProposal, corrected
 from .datasets import DataLayout
 from .encoders import Data
 from .estimator import Estimator
+from .gaps import can_skip, corrected_anew
 from .queries import Query, read_query
 from .scaling import LatentScaling
+from .unusual import UNUSUAL, Neighbourhood, UsualData
+
+_MAX_EXTRAPOLATED = 0.1  # share of a posterior that may lie where a proposal drew nothing
 
 
 def can_weigh(joint: LogJoint) -> bool:
     """Whether importance weights exist: the model has a density, and every latent is proposed."""
     structure = joint.model.structure
-    return structure.has_density and list(joint.space.sites) == structure.names("latent")
+    return structure.has_density and list(joint.space.sites) == parameters_in(structure)
 
 
 class AmortizedGuide(nn.Module):
@@ -51,28 +57,32 @@ class AmortizedGuide(nn.Module):
     is_amortized = True  # it gives the posterior for whichever data it is called with
 
     def __init__(
-        self, joint: LogJoint, scaling: LatentScaling, datasets: DataLayout, estimator: Estimator
+        self,
+        joint: LogJoint,
+        scaling: LatentScaling,
+        datasets: DataLayout,
+        estimator: Estimator,
+        ranges: dict[str, Range],
+        derived: list[str],
     ) -> None:
         super().__init__()
         self.joint, self.scaling = joint, scaling
         self.datasets, self.estimator = datasets, estimator
+        self.ranges, self.derived = ranges, derived
         self.failure_rate, self.family = 0.0, "joint"
-        self.known: Tensor = nn.Buffer(torch.zeros(0, 0))
-        self.radius: Tensor = nn.Buffer(torch.zeros(()))
+        self.usual = UsualData(is_ordered=datasets.kind != "set")
+        self.simulated = Neighbourhood()  # of the latents, if they came from a proposal
+        self.batches: list[Batch] = []
 
     @property
     def structure(self) -> ModelStructure:
         """What `describe` says of the model, at the example arguments."""
         return self.joint.model.structure
 
-    @torch.no_grad()
-    def remember(self, simulated: Data) -> None:
-        """Set up a nearest-neighbour test for unusual data.
-
-        Half of the simulations are kept. The other half show how far usual data lie from them.
-        """
-        self.known, probes = self.estimator.statistics(simulated).chunk(2)
-        self.radius = 1.5 * nearest(probes, self.known)[0].quantile(0.999)
+    @property
+    def simulations(self) -> Values:
+        """The runs of a fixed budget, by site. A file does not keep them."""
+        return stacked([batch.values for batch in self.batches])
 
     def _read(self, args: Sequence[Any], kwargs: Any, data: Mapping[str, Any] | None) -> Query:
         return read_query(self.joint.model, self.datasets, args, kwargs, data)
@@ -89,7 +99,7 @@ class AmortizedGuide(nn.Module):
         data: Mapping[str, Any] | None = None,
         model_kwargs: Mapping[str, Any] | None = None,
         num_samples: int = 10_000,
-        correct: bool = True,
+        correct: bool | None = None,
         max_time: float = 30.0,
         seed: int | None = None,
     ) -> Posterior:
@@ -100,7 +110,8 @@ class AmortizedGuide(nn.Module):
             data: Observed sites' values by name, in place of those in the arguments.
             model_kwargs: The model's keyword arguments; by default those of training.
             num_samples: The number of draws, and the effective size that correction aims for.
-            correct: False gives the network's own draws, even if the model has a density.
+            correct: Whether the model's density, if it has one, corrects the network's draws. By
+                default it does, unless the model is costly and was given a budget.
             max_time: The seconds after which correction returns what it has.
             seed: Makes the draws repeatable, unless `max_time` is reached.
         """
@@ -113,7 +124,7 @@ class AmortizedGuide(nn.Module):
         datasets: Sequence[Sequence[Any] | Mapping[str, Any]],
         *,
         num_samples: int = 1000,
-        correct: bool = True,
+        correct: bool | None = None,
         max_time: float = 30.0,
         seed: int | None = None,
     ) -> list[Posterior]:
@@ -134,67 +145,95 @@ class AmortizedGuide(nn.Module):
 
     @torch.no_grad()
     def _answer(
-        self, queries: Sequence[Query], size: int, weigh: bool, max_time: float
+        self, queries: Sequence[Query], size: int, correct: bool | None, max_time: float
     ) -> list[Posterior]:
-        size, data = require_count("num_samples", size), self._data(queries)
-        weigh = weigh and can_weigh(self.joint)
-        if not weigh:
-            self._refuse_large_sets(queries)
-        unusual = (nearest(self.estimator.statistics(data), self.known)[0] > self.radius).tolist()
+        size, data, model = (
+            require_count("num_samples", size),
+            self._data(queries),
+            self.joint.model,
+        )
+        weigh = (model.allowance is None if correct is None else correct) and can_weigh(self.joint)
+        is_corrected = [weigh and can_skip(model, query) for query in queries]
+        self._refuse_large_sets(
+            [q for q, own in zip(queries, is_corrected, strict=True) if not own]
+        )
+        statistics = self.estimator.statistics(data)
+        is_unusual = (self.usual(statistics, data) | self.estimator.has_moved(data)).tolist()
         step, results = 1 if weigh else max(2**17 // size, 1), []
         for start in range(0, len(queries), step):
             network = self.estimator(data.take(slice(start, start + step)))
-            if weigh:
+            if is_corrected[start]:
                 results.append(self._corrected(network, queries[start], size, max_time))
             else:
                 results += map(
                     self._uncorrected, queries[start:], network.sample((size,)).unbind(1)
                 )
-        problem = "the data are unlike any that the model simulated"
         results = [
-            replace(result, problems=(problem,) * is_unusual + result.problems)
-            for result, is_unusual in zip(results, unusual, strict=True)
+            replace(result, problems=(UNUSUAL,) * own + result.problems)
+            for result, own in zip(results, is_unusual, strict=True)
         ]
         warn_of((problem for result in results for problem in result.problems), stacklevel=5)
         return results
 
     def _refuse_large_sets(self, queries: Sequence[Query]) -> None:
-        if self.datasets.kind != "set":
-            return
-        largest = max(len(value) for query in queries for value in query.data.values())
-        if largest > self.datasets.max_rows:
-            raise ValueError(
-                f"the data have {largest} rows, but the network knows sets of up to "
-                f"{self.datasets.max_rows}; only correction can answer for more"
-            )
+        for query in queries if self.datasets.kind == "set" else ():
+            rows = [value.reshape(len(value), -1).isnan() for value in query.data.values()]
+            if (count := int((~torch.cat(rows, 1).all(1)).sum())) > self.datasets.max_rows:
+                raise ValueError(
+                    f"the data have {count} rows, but the network knows sets of up to "
+                    f"{self.datasets.max_rows}; only correction can answer for more"
+                )
 
     def _corrected(
         self, network: TorchDistribution, query: Query, size: int, max_time: float
     ) -> Posterior:
-        joint, derived = self.joint.at(*query), self._derivable(query)
+        joint, derived = self._joint_at(query), self._derivable(query)
         with Budget(max_time, progress=None) as budget:
-            result = corrected(joint, network, self.scaling, derived, size, budget)
-        return replace(result, data=query.data, structure=self.structure)
+            if self._is_plain(query):
+                result = corrected(joint, network, self.scaling, derived, size, budget)
+                return replace(result, data=query.data, structure=self.structure)
+            guesses = joint.decode(self.scaling.inverse(network.sample((128,))[:, 0])[0])[0]
+            result = corrected_anew(joint.model, query, guesses, derived, size, budget)
+        return replace(result, data=query.data)
+
+    def _is_plain(self, query: Query) -> bool:
+        """Whether the model has the same sites and terms as at the example."""
+        return (
+            not query.gaps and not query.has_masks and len(query.data) == len(self.datasets.shapes)
+        )
+
+    def _joint_at(self, query: Query) -> LogJoint:
+        return self.joint.at(query.call, query.data)
 
     def _uncorrected(self, query: Query, vectors: Tensor) -> Posterior:
-        joint = self.joint.at(*query)
+        joint = self._joint_at(query)
         latents = joint.decode(self.scaling.inverse(vectors)[0])[0]
-        samples = latents | joint.derive(latents, self._derivable(query))
-        model = replace(joint.model, call=query.call)
+        can_run = joint.model.allowance is None and self._is_plain(query)
+        samples = latents | joint.derive(
+            latents, self._derivable(query) if can_run else self.derived
+        )
+        model, problems = replace(joint.model, call=query.call), ()
         network = None if self._has_integers else functools.partial(self._log_prob, query)
-        return Posterior(samples, query.data, self.structure, model, network=network)
+        if (
+            share := float(self.simulated.is_far(vectors[:1000]).float().mean())
+        ) > _MAX_EXTRAPOLATED:
+            problems += (
+                f"{share:.0%} of it lies where proposal drew nothing, and is extrapolated",
+            )
+        return Posterior(
+            samples, query.data, self.structure, model, problems=problems, network=network
+        )
 
     def _log_prob(self, query: Query, latents: Values) -> Tensor:
         with torch.no_grad():
             proposal = NetworkProposal(self.estimator(self._data([query])), self.scaling)
-        return density_of(self.joint.at(*query).in_float64(), proposal.log_prob, latents)
+        return density_of(self._joint_at(query).in_float64(), proposal.log_prob, latents)
 
     def _derivable(self, query: Query) -> list[str]:
         """The deterministic sites that follow from the latents and the data."""
         structure, trained = self.structure, self.joint.call.values
         if not can_weigh(self.joint):  # other sites may hold a simulator's noise
-            others = set(structure.names("latent")) - self.joint.space.sites.keys()
-            return [n for n in structure.reparameterized() if not structure.ancestors([n]) & others]
+            return self.derived
         # An argument that still holds the training example would give the wrong values.
         stale = {
             n for n in structure.argument_names("observed") if query.call.values[n] is trained[n]
@@ -218,12 +257,14 @@ class AmortizedGuide(nn.Module):
         vectors = pyro.sample("_amortized_latent", law, infer={"is_auxiliary": True})
         batch = vectors.shape[:-1]
         free, log_jacobian = self.scaling.inverse(vectors.reshape(-1, vectors.shape[-1]))
-        latents, more = self.joint.at(*query).decode(free)
+        latents, more = self._joint_at(query).decode(free)
         # The first site carries the whole density, since the score function skips auxiliary ones.
         log_density = law.network.log_prob(vectors.unsqueeze(-2))[..., 0]
         log_density = log_density - (log_jacobian + more).reshape(batch)
         plates: dict[str, Any] = {}
         for name, site in self.joint.space.sites.items():
+            if site.role != "latent":
+                continue
             for plate in site.plates.keys() - plates.keys():
                 dim = site.plates[plate]
                 plates[plate] = pyro.plate(plate, site.batch_shape[dim], dim=dim)

@@ -1,34 +1,33 @@
 """`amortize`: train once on a model's simulations, and then answer any data set."""
 
-import copy
 import dataclasses
+import numbers
 import os
-import time
-import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from ...data.arrays import as_names, require_count
 from ...execution.runner import resources_for
-from ...model import BoundModel, LatentSpace, LogJoint
+from ...model import BoundModel
 from ...model.call import Call, Model
 from ...model.describing import with_roles
-from ...nn import Chain, MovingGaussians
+from ...sampling.target import Budget
 from ...seeding import seeded
-from ...training.loop import History, Schedule, train
-from .checks import choose_latents, refuse_unsupported
-from .datasets import choose_layout
-from .estimator import Estimator
-from .groups import find_groups
-from .guide import AmortizedGuide, can_weigh
-from .pairs import Pairs, PairSource, Simulator
+from ..simulators.problem import choose_targets, refuse_unsupported
+from ..simulators.running import Batch, Simulator, joined
+from ..simulators.tables import WithStoredData, inspect_with_table, read_table
+from .datasets import DataLayout
+from .fitting import FAMILIES, Trainer
+from .guide import AmortizedGuide
+from .layouts import choose_layout, settle
+from .queries import check_arguments
+from .source import FIRST_BLOCK, ShorterSeries, Source
+from .stages import Plan, train_guide
 
-FAMILIES = ("joint", "chain")
-_MAX_CHAIN = 16  # beyond it a chain is too slow to be worth trying
 _EXAMPLE_CALLS = 200  # drawn to see which arguments vary
-_SLOW_BUDGET = 20_000  # simulations, by default, of a model that runs one at a time
+_SLOW_BUDGET = 20_000  # simulations, by default, of a model that is not vectorised torch code
 
 
 def amortize(
@@ -38,9 +37,12 @@ def amortize(
     observed: Collection[str] = (),
     roles: Mapping[str, str] | None = None,
     encoder: str | nn.Module | None = None,
+    missing: bool | float = False,
     family: str | None = None,
     num_simulations: int | None = None,
-    simulations: Mapping[str, Any] | None = None,
+    simulations: Any = None,
+    proposal: Any = None,
+    guide: AmortizedGuide | None = None,
     model_kwargs: Mapping[str, Any] | None = None,
     steps: int | None = None,
     max_time: float | None = None,
@@ -53,45 +55,56 @@ def amortize(
     """Train a guide on the model's own simulations. Ctrl-C keeps the best weights so far.
 
     Args:
-        model: A Pyro model. If an observed site is deterministic, it needs no density.
+        model: A Pyro model. If an observed site is deterministic, it needs no density. With
+            `simulations`, it may be only the prior.
         *args: Example arguments, whose data show which sites are observed and in what shape.
             Or one function without arguments that draws such a tuple, so that covariates
             and the number of rows vary.
-        sites: The latents to infer. Correction needs all of them, the default.
+        sites: The latent or deterministic sites to infer. Correction needs all the latents, which
+            is the default.
         observed: Further sites to treat as observed, such as a `pyro.deterministic` one.
         roles: Overrides of what `describe` shows.
         encoder: "flat", "set", "series", or a module from data `(B, *site shape)` to features
-            `(B, k)`. By default it is chosen from the model's structure.
+            `(B, k)`. By default it is chosen from the model and its simulations.
+        missing: The largest share of a data set that may be missing at random; True for a half.
+            With it, NaN in simulated data is a gap too, and no failure.
         family: "joint" for one Gaussian mixture, "chain" for one for each coordinate given the
             earlier ones. By default a short trial of both decides.
-        num_simulations: A fixed budget, for a costly model. By default every step sees fresh
-            simulations; a model that cannot be vectorised gets 20,000.
-        simulations: Draws of the latent and observed sites from the prior, to train on instead.
+        num_simulations: A fixed budget, in which runs that `folder` or `guide` holds count. By
+            default every step sees fresh simulations; a model that is not vectorised torch code
+            gets 20,000.
+        simulations: A dict or frame of the sites' draws, to train on instead.
+        proposal: The distribution from which `simulations` has its latent, if that is not the
+            prior; or a dict with one for each latent.
+        guide: An earlier result for this model, a copy of which is trained further.
         model_kwargs: The model's keyword arguments.
         steps: The most gradient steps.
         max_time: A limit on the seconds of training, which makes the result depend on timing.
         vectorize: False runs one draw at a time.
-        n_jobs: How many joblib workers share a model that runs one draw at a time; -1 for all.
-            The draws do not depend on it.
-        folder: Keeps finished chunks, so that the same call resumes a run that was killed.
-            It implies a fixed budget.
+        n_jobs: How many joblib workers share the runs; -1 for all. The draws do not depend on it.
+        folder: Keeps finished runs, so that a later call resumes or extends them. It implies a
+            fixed budget.
         progress: Whether to show a bar. By default, on terminals and in notebooks.
         seed: Makes the guide repeatable, and leaves the global random state alone.
     """
-    if family not in (None, *FAMILIES):
-        raise ValueError(f"family must be one of {FAMILIES}, got {family!r}")
     is_function = len(args) == 1 and callable(args[0]) and not isinstance(args[0], nn.Module)
     function = args[0] if is_function else None
-    if simulations is not None and (num_simulations is not None or function is not None):
+    if family not in (None, *FAMILIES):
+        raise ValueError(f"family must be one of {FAMILIES}, got {family!r}")
+    if simulations is not None and (num_simulations or function or folder):
         raise ValueError(
-            "simulations cannot go with num_simulations, or with a function that draws the "
+            "simulations cannot go with num_simulations, folder, or a function that draws the "
             "arguments"
         )
-    start = time.monotonic()
-
-    budget = require_count(
-        "num_simulations", _SLOW_BUDGET if num_simulations is None else num_simulations
-    )
+    if proposal is not None and simulations is None:
+        raise ValueError("proposal says what simulations were drawn from, so it needs them")
+    if guide is not None and not isinstance(guide, AmortizedGuide):
+        raise TypeError(f"guide must be a result of amortize, got {type(guide).__name__}")
+    if guide is not None and (sites or encoder or family or missing is not False):
+        raise ValueError("a guide keeps its sites, encoder, missing and family; leave them out")
+    total = None if num_simulations is None else require_count("num_simulations", num_simulations)
+    steps = None if steps is None else require_count("steps", steps)
+    share, budget = _share_missing(missing), Budget(max_time)
 
     def draw_arguments() -> tuple[Any, ...]:
         drawn = args if function is None else function()
@@ -100,132 +113,117 @@ def amortize(
     resources, seed = resources_for(n_jobs, folder, seed)
     with seeded(seed):
         drawn = [draw_arguments() for _ in range(1 if function is None else _EXAMPLE_CALLS)]
-        calls = [Call.bind(model, arguments, model_kwargs) for arguments in drawn]
-        example = max(calls, key=lambda call: sum(t.numel() for t in call.tensors.values()))
-        # Copied, so that later changes in place cannot pass for the arguments of training.
-        example = example.with_values({n: v.detach().clone() for n, v in example.tensors.items()})
-        bound = BoundModel.inspect(model, example, with_roles(roles, observed=observed))
-        bound = dataclasses.replace(bound, vectorize=vectorize)
-        latents = choose_latents(bound.structure, as_names(sites))
-        refuse_unsupported(bound, latents)
-        space = LatentSpace(bound, latents, soft_box=True)
-        simulator = Simulator(bound, space, allows_others=bool(sites))
-        joint = LogJoint(bound.with_obstacle(simulator.runner.obstacle), space)
-        others = [bound.bind(arguments, model_kwargs) for arguments in drawn if function]
-        datasets = choose_layout(bound, others, encoder)
-        draw_call = (lambda: bound.bind(draw_arguments(), model_kwargs)) if function else None
-        source = PairSource(joint, simulator, datasets, draw_call, resources)
-        with bound.running():
-            facts: dict[str, str | int] = {"function": "amortize", "seed": seed, "size": budget}
-            simulator.runner.claim(resources.folder, bound.call.values, **facts)
-        fresh = simulations is num_simulations is folder is None and simulator.runner.vectorized
-        if simulations is not None:
-            pool = source.read(simulations)
-        elif fresh:
-            numbers = sum(bound.example[name].numel() for name in datasets.shapes)
-            pool = source.simulate(min(max(2**23 // numbers, 4096), 2**15))
+        example = _largest([Call.bind(model, arguments, model_kwargs) for arguments in drawn])
+        if guide is None:
+            bound = _inspected(model, example, with_roles(roles, observed=observed), simulations)
+            bound = dataclasses.replace(bound, vectorize=vectorize)
+            learned, derived = choose_targets(bound, as_names(sites))
+            refuse_unsupported(bound, learned)
+            others = [bound.bind(arguments, model_kwargs) for arguments in drawn if function]
+            layout = choose_layout(bound, learned, others, encoder, share)
+            _refuse_unannounced_gaps(bound, layout)
         else:
-            pool = source.simulate(budget)
-        schedule = _schedule(can_weigh(joint), len(pool.vectors), fresh, steps, max_time)
+            bound, layout, derived = guide.joint.model, guide.datasets, guide.derived
+            learned = list(guide.joint.space.sites)
+            _refuse_other_problem(guide, model, bound.bind(drawn[0], model_kwargs), function)
+
+        simulator = Simulator(bound, learned, allows_others=bool(sites) or guide is not None)
+        simulator.claim(resources, "amortize", seed)
+        draw_call = (lambda: bound.bind(draw_arguments(), model_kwargs)) if function else None
+        if guide is None and not function:
+            layout = _with_lengths(bound, layout, can_run=simulations is None)
+        if layout.kind == "series" and layout.sizes_vary and not function:
+            draw_call = ShorterSeries(bound, layout)
+        kept = [] if guide is None or folder or simulations is not None else guide.batches
+        source = Source(simulator, draw_call, resources, seed, kept)
+
+        is_stored = isinstance(bound.function, WithStoredData)
+        is_costly = is_stored or not simulator.runner.is_cheap
+        is_fixed = bool(total or folder or kept) or simulations is not None
+        is_fresh = not is_fixed and not is_costly
+        if simulations is not None:
+            source.batches = [Batch(bound.call, read_table(bound, learned, simulations))]
+        elif is_stored and (total or not kept):
+            raise ValueError("the guide has no simulator; pass its table as simulations=")
+        elif guide is not None and not is_fixed and bound.allowance is not None:
+            raise ValueError(
+                "a loaded guide holds no simulations; pass folder=, simulations= or "
+                "num_simulations="
+            )
+        else:
+            size = sum(bound.example[name].numel() for name in layout.shapes)
+            usual = min(max(2**23 // size, 4096), 2**15) if is_fresh else _SLOW_BUDGET
+            total = total or source.num_runs or usual
+            source.extend_to(min(total, FIRST_BLOCK))
+        layouts = [layout]
+        if guide is None and draw_call is None:
+            layouts = settle(bound, layout, encoder, joined(source.batches), learned)
+        if is_stored and encoder is None and layout.in_steps:  # a table's columns are no series
+            layouts = [DataLayout("flat", layout.shapes, missing=share)]
+        source.extend_to(total or 0, None if is_fixed else budget)
+
+        allowance = source.num_runs if is_costly and is_fixed else None
+        bound = dataclasses.replace(
+            bound.with_obstacle(simulator.runner.obstacle), allowance=allowance
+        )
         module = encoder if isinstance(encoder, nn.Module) else None
-        guide = _train(source, pool, fresh, family, module, schedule, start, progress)
-    if guide.failure_rate > 0.001:
-        warnings.warn(
-            f"{source.num_failed} of {source.num_runs} simulations gave NaN or overflowed, and "
-            "were left out",
-            stacklevel=2,
-        )
-    return guide
+        trainer = Trainer(budget, module=module, family=family, progress=progress)
+        plan = Plan(learned, derived, layouts, is_fresh, steps, encoder is None)
+        return train_guide(bound, source, plan, trainer, proposal, simulations is not None, guide)
 
 
-def _schedule(
-    has_weights: bool, size: int, fresh: bool, steps: int | None, max_time: float | None
-) -> Schedule:
-    if fresh:  # correction makes up for a shorter training
-        usual = 3000 if has_weights else 10_000
-        return Schedule(usual if steps is None else steps, 3e-3, 0.0, max_time, check_every=200)
-    usual, decay = min(max(size // 6, 1000), 12_000), 2000 / max(size, 3000)
-    check_every = min(max(size // 200, 10), 200)
-    return Schedule(
-        usual if steps is None else steps, 5e-3, decay, max_time, check_every, patience=8
-    )
+def _share_missing(missing: Any) -> float | None:
+    if isinstance(missing, bool):
+        return 0.5 if missing else None
+    if not isinstance(missing, numbers.Real) or not 0 <= missing < 1:
+        raise ValueError(f"missing must be True, or a share from 0 to below 1, got {missing!r}")
+    return float(missing)
 
 
-def _loss(estimator: Estimator, pairs: Pairs, pooled: bool) -> Tensor:
-    """The negative log-density; it grows only slowly for pairs that lie far out in the prior."""
-    losses = -estimator(pairs.data, pooled).log_prob(pairs.vectors)
-    limit = losses.detach().nanmedian() + 20 + 2 * pairs.vectors.shape[1]
-    return (losses.minimum(limit) + (losses - limit).clamp(min=0).log1p()).nan_to_num(0, 0).mean()
+def _largest(calls: list[Call]) -> Call:
+    """It is copied, so that later changes in place cannot pass for the arguments of training."""
+    call = max(calls, key=lambda own: sum(t.numel() for t in own.tensors.values()))
+    return call.with_values({name: own.detach().clone() for name, own in call.tensors.items()})
 
 
-def _train(
-    source: PairSource,
-    pool: Pairs,
-    fresh: bool,
-    family: str | None,
-    module: nn.Module | None,
-    schedule: Schedule,
-    start: float,
-    progress: bool | None,
-) -> AmortizedGuide:
-    joint, datasets, scaling = source.joint, source.datasets, source.scaling
-    usual = pool._replace(data=datasets.with_smaller_sets(pool.data))
-    held = min(len(pool.vectors) // 10, 3000)
-    validation, training = usual.take(slice(held)), pool.take(slice(held, None))
-    groups = find_groups(joint, scaling) if datasets.kind == "flat" and can_weigh(joint) else None
-    size = joint.space.size if groups is None else len(groups.shared)
-    cost = max(
-        pool.data.rows.shape[1] * (datasets.kind != "flat"),
-        0 if groups is None else 2 * len(groups.local),
-    )
-    batch_size = min(512 if fresh else 256, max(2**14 // max(cost, 1), 64))
-    batches = source.batches(training, batch_size, fresh)
+def _inspected(model: Model, call: Call, roles: dict[str, str], table: Any) -> BoundModel:
+    if table is None:
+        return BoundModel.inspect(model, call, roles)
+    return inspect_with_table(model, call, roles, table)
 
-    def build(name: str) -> Estimator:
-        components = (
-            Chain(8, (size,))
-            if name == "chain"
-            else MovingGaussians(10 if size <= 6 else 4, (size,), diagonal=size > 64)
-        )
-        encoder = copy.deepcopy(datasets.encoder(pool.data, module)).to(pool.vectors.device)
-        # With few simulations, pooled members err less than one does.
-        is_small = not fresh and len(pool.vectors) <= 30_000
-        members = 3 if components.can_pool and groups is None and is_small else 1
-        estimator = Estimator(encoder, components, groups, pool.data, 128 if fresh else 64, members)
-        return estimator.calibrate(*usual.take(slice(held, None)))
 
-    def run(estimator: Estimator, share: float, time_share: float) -> History:
-        left = None
-        if schedule.max_time is not None:
-            left = max(schedule.max_time - (time.monotonic() - start), 0.1) * time_share
-        own = dataclasses.replace(
-            schedule, steps=max(int(share * schedule.steps), 1), max_time=left
-        )
-        return train(
-            estimator,
-            batches,
-            lambda pairs: _loss(estimator, pairs, pooled=False),
-            lambda: _loss(estimator, validation, pooled=True),
-            own,
-            progress,
-        )
+def _with_lengths(model: BoundModel, layout: DataLayout, can_run: bool) -> DataLayout:
+    """A series that takes its length from the arguments is run at other lengths, and never cut."""
+    structure = model.structure
+    if layout.kind != "series" or layout.min_rows == layout.max_rows:
+        return layout
+    is_resizable = structure.resizable and any(structure.sites[n].rows for n in layout.shapes)
+    if is_resizable and can_run:
+        return layout._replace(sizes_vary=True)
+    return layout._replace(min_rows=layout.max_rows) if is_resizable or layout.in_steps else layout
 
-    names = [family] if family else list(FAMILIES[: 1 + (1 < size <= _MAX_CHAIN)])
-    estimators, histories = {name: build(name) for name in names}, {}
-    for name in names if len(names) > 1 else ():
-        histories[name] = run(estimators[name], min(0.4, max(400 / schedule.steps, 0.15)), 0.12)
-        if histories[name].stopped == "interrupted":
-            break
-    # The joint mixture is quicker to draw from, so the chain must be clearly better.
-    family = min(
-        histories,
-        key=lambda n: min(histories[n].validation) + 0.03 * (n == "chain"),
-        default=names[0],
-    )
-    interrupted = any(history.stopped == "interrupted" for history in histories.values())
-    history = histories[family] if interrupted else run(estimators[family], 1, 1)
-    guide = AmortizedGuide(joint, scaling, datasets, estimators[family]).eval()
-    guide.remember(usual.data.take(slice(4000)))
-    guide.history, guide.family = history, family
-    guide.failure_rate = source.num_failed / source.num_runs
-    return guide
+
+def _refuse_unannounced_gaps(model: BoundModel, layout: DataLayout) -> None:
+    """Now, rather than when the trained guide is asked."""
+    for name in layout.shapes if layout.missing is None and layout.kind != "set" else ():
+        site = model.structure.sites[name]
+        data = model.call.values.get(site.holder or "")
+        has_gaps = isinstance(data, Tensor) and 0 < data.isnan().sum() < data.numel()
+        if site.is_masked or has_gaps:
+            raise ValueError(
+                f"{name!r} is masked or has NaN, and is not a set of rows; pass missing=True, so "
+                "that training expects gaps"
+            )
+
+
+def _refuse_other_problem(
+    guide: AmortizedGuide, model: Model, call: Call, function: Callable[[], Any] | None
+) -> None:
+    trained, layout = guide.joint.model, guide.datasets
+    own = trained.function
+    if model != (own.prior if isinstance(own, WithStoredData) else own):
+        raise ValueError("guide was trained on another model; load it with this one as model=")
+    check_arguments(trained, layout, call)
+    varies = layout.extras or (layout.kind == "set" and layout.sizes_vary)
+    if varies and function is None:
+        raise ValueError("guide was trained on drawn arguments; pass the function that draws them")

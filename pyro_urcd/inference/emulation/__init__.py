@@ -1,0 +1,1 @@
+"""A simulator's likelihood, learned from its runs. Tensors only."""
