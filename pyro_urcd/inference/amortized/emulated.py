@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...sampling.target import Budget
+from ..emulation.emulator import Emulator
 from ..emulation.fitting import Recipe, Rows, fit_emulator
 from ..simulators.prior import Prior
 from .encoders import Data
@@ -28,7 +29,7 @@ def can_emulate(examples: Examples) -> bool:
 def emulated(
     examples: Examples, prior: Prior, scaling: LatentScaling, steps: int, budget: Budget
 ) -> Examples:
-    """Pairs from the prior and the best of a few emulators, which see no held-out pair."""
+    """Pairs from the prior and the better of two emulators, which see no held-out pair."""
     layout, pairs = examples.layout, examples.training
     table = pairs.data.rows.mT if layout.kind == "flat" else pairs.data.rows
     size, length = table.shape[:2]
@@ -38,19 +39,25 @@ def emulated(
     varies = (values != values[:1, :1]).flatten(0, 1).any(0)
 
     def inputs(vectors: Tensor, runs: Tensor) -> Tensor:
-        repeated = vectors.unsqueeze(1).expand(-1, length, -1)
+        repeated = prior.natural(scaling.inverse(vectors)[0]).unsqueeze(1).expand(-1, length, -1)
         return torch.cat([repeated, covariates[runs].to(vectors)], 2).flatten(0, 1)
 
     runs = torch.arange(size, device=table.device)
     folds = (runs % _FOLDS).repeat_interleave(length)
     rows = Rows(inputs(pairs.vectors, runs), values[..., varies].flatten(0, 1), folds, 0.0 * folds)
-    columns, decay = rows.columns(), min(300 / size, 0.3)
-    recipes = [Recipe(count, steps, 1, decay, width=48, batch_size=256) for count in (1, 8)]
-    fits = []
-    for recipe, share in zip(recipes, (0.1, 0.25), strict=True):
+    columns, decay = rows.columns(), min(300 / len(folds), 0.2)
+    steps = max(min(steps, len(folds) // 4), 20)
+    recipes = [Recipe(count, steps, 1, decay, width=48, batch_size=256) for count in (1, 6)]
+
+    def fit(recipe: Recipe, time_share: float) -> tuple[Emulator, float]:
         left = budget.seconds_left()
-        fits.append(fit_emulator(rows, columns, recipe, _MEMBERS, left and share * left))
-    emulator = min(fits, key=lambda fit: fit[1])[0]
+        return fit_emulator(rows, columns, recipe, _MEMBERS, left and time_share * left)
+
+    margin = 0.05 * (1 + rows.values.shape[1])  # a mixture starts faster, but errs more in the end
+    trials = {own: fit(own._replace(steps=steps // 5), 0.05)[1] for own in recipes}
+    emulator = fit(min(recipes, key=lambda own: trials[own] + margin * (own.components > 1)), 0.3)[
+        0
+    ]
 
     def renew() -> Pairs:
         vectors, runs = scaling(prior.sample(_POOL)), torch.randint(size, (_POOL,))

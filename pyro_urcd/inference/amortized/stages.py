@@ -185,7 +185,7 @@ def _fit_emulated(
 ) -> Fit:
     size = len(real.training.vectors)
     steps = steps or min(max(size // 2, 2 * _LEAST_EMULATED), _EMULATED_STEPS)
-    examples = emulated(real, prior, scaling, max(min(steps // 2, size // 2), 20), trainer.budget)
+    examples = emulated(real, prior, scaling, steps, trainer.budget)
     if start is None:
         return trainer.fit([examples], fresh_schedule(steps))
     return trainer.resume(start._replace(examples=examples), fresh_schedule(steps))

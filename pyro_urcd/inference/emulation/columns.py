@@ -10,6 +10,7 @@ from ...data.scaling import median_and_spread, thin
 from ...transport.line import sort
 
 _ATOM_SHARE = 0.02  # of the values at an extreme, from which it counts as censored
+_HEAVY = 20  # deviations, beyond which a value may call for a logarithm
 _MAX_LEVELS = 10_000
 _LEAST_GAIN = 0.02  # in nats for each value, that a transform must bring
 
@@ -49,8 +50,8 @@ class Columns(NamedTuple):
     def choose(cls, values: Tensor, inputs: Tensor, outcomes: Tensor) -> "Columns":
         """Grids and atoms follow from all `values` `(n, D)`.
 
-        The transform is the one under which `outcomes` are most nearly a quadratic function of
-        their standardised `inputs` plus Gaussian noise.
+        The transform is the one under which `outcomes` are most nearly a smooth function of
+        their standardised `inputs` plus Gaussian noise of one size.
         """
         values, outcomes = values.double(), thin(outcomes, 4000).double()
         found = torch.tensor([_support(column) for column in sort(thin(values).T)])
@@ -60,13 +61,17 @@ class Columns(NamedTuple):
         lowest, zero = values.amin(0), torch.zeros_like(median)
         least = torch.where(lowest >= 0, 0, -math.inf).maximum(floor)
         plain = cls(median, spread, zero + 1, step, floor, ceiling, least, lowest)
-        candidates = [plain, plain._replace(power=zero)]
+        is_heavy = ((outcomes - median).abs() > _HEAVY * spread).any(0)
+        candidates = [plain, plain._replace(power=1 - is_heavy.double())]
         for power in (0.5, 0.0):
-            origin = torch.where(lowest >= 0, -step / 2, median)
-            unit = torch.where(lowest >= 0, (0.1 * smallest).maximum(step / 2), spread)
-            candidates.append(plain._replace(origin=origin, unit=unit, power=zero + power))
-        basis = _quadratic_basis(thin(inputs, 4000).double())
-        scores = torch.stack([own._fit(basis, outcomes) for own in candidates])
+            unit = (0.1 * smallest).maximum(step / 2)
+            other = plain._replace(origin=-step / 2, unit=unit, power=zero + power)
+            candidates.append(
+                cls(*(a.where(lowest >= 0, b) for a, b in zip(other, plain, strict=True)))
+            )
+        inputs = thin(inputs, 4000).double().clamp(-5, 5)
+        basis, neighbours = _quadratic_basis(inputs), _neighbours(inputs.float())
+        scores = torch.stack([own._fit(basis, neighbours, outcomes) for own in candidates])
         scores[0] += _LEAST_GAIN
         best = scores.nan_to_num(-math.inf).argmax(0, keepdim=True)
         return cls(*(torch.stack(own).gather(0, best)[0] for own in zip(*candidates, strict=True)))
@@ -76,12 +81,16 @@ class Columns(NamedTuple):
         """Which columns have cells."""
         return (self.step > 0) | self.floor.isfinite() | self.ceiling.isfinite()
 
-    def _fit(self, basis: Tensor, outcomes: Tensor) -> Tensor:
-        """Each column's profile log-likelihood, with values on a grid spread over their cells."""
+    def _fit(self, basis: Tensor, neighbours: Tensor, outcomes: Tensor) -> Tensor:
+        """Each column's profile log-likelihood, with values on a grid spread over their cells.
+
+        What a quadratic leaves of the signal is alike for neighbours, and cancels between them.
+        """
         jitter = ((torch.arange(len(outcomes)) * 0.618034) % 1 - 0.5).to(outcomes).unsqueeze(1)
         outcomes = outcomes + self.step * jitter
         values = self._forward(outcomes)
-        variance = (values - basis @ (basis.T @ values)).square().mean(0)
+        residuals = values - basis @ (basis.T @ values)
+        variance = (residuals - residuals[neighbours]).square().mean(0)
         sizes = ((outcomes - self.origin).abs() / self.unit).log1p().mean(0)
         return (self.power - 1) * sizes - self.unit.log() - variance.log() / 2
 
@@ -126,9 +135,12 @@ def _support(ordered: Tensor) -> tuple[float, float, float, float]:
     return step, floor, ceiling, float(positive[0]) if len(positive) else 1.0
 
 
+def _neighbours(inputs: Tensor) -> Tensor:
+    return torch.cdist(inputs, inputs).fill_diagonal_(math.inf).argmin(1)
+
+
 def _quadratic_basis(inputs: Tensor) -> Tensor:
     """Orthonormal columns that span constants, the inputs and, as far as rows allow, products."""
-    inputs = inputs.clamp(-5, 5)
     first, second = torch.triu_indices(inputs.shape[1], inputs.shape[1], 1, device=inputs.device)
     terms = [
         inputs[:, :1] ** 0,

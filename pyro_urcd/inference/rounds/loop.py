@@ -98,7 +98,7 @@ class Rounds:
         device = next(iter(self.study.joint.space.example.values())).device
         if folder and (plan := folder.recall(name, device)):
             return plan
-        count, is_even = max(size, _PARTICLES), None
+        count, is_even, natural = max(size, _PARTICLES), None, self.study.prior.natural
         if not number:
             points = self.study.prior.sample(size)
         elif isinstance(learned := self._learn(is_last=False), Network):
@@ -106,7 +106,7 @@ class Rounds:
             points = self._draw(log_indicator, count)[0]
             is_even = log_indicator(self.evidence.vectors) == 0
         else:
-            points = self._draw(lambda vectors: _POWER * learned(vectors), count)[0]
+            points = self._draw(lambda vectors: _POWER * learned(natural(vectors)), count)[0]
         points = points[torch.randperm(len(points))]
         plan = {"points": points, "size": size, "is_even": is_even, "method": self.by_likelihood}
         if folder:
@@ -175,7 +175,10 @@ class Rounds:
             points, method = learned.law.sample(size), "network"
         else:  # far from all runs the likelihood is a guess, which must not make a mode there
             points, has_mixed = self._draw(
-                lambda own: learned(own) - (distances(own) - _FAR).clamp(min=0), size
+                lambda own: (
+                    learned(study.prior.natural(own)) - (distances(own) - _FAR).clamp(min=0)
+                ),
+                size,
             )
             problems += ("the sampler did not mix on the learned likelihood",) * (not has_mixed)
             method = "likelihood"

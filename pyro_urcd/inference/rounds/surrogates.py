@@ -74,20 +74,23 @@ def as_runs(study: Study, evidence: Evidence) -> tuple[Runs, Tensor]:
         rows, own = rows[:, observed.known[0]].unsqueeze(1), own[observed.known[0]].unsqueeze(0)
         covariates = own[:, :0]
     rows = rows.where(is_valid[:, None, None], torch.nan)
-    return Runs(evidence.vectors, rows, covariates.double(), evidence.distances), own
+    return Runs(
+        study.prior.natural(evidence.vectors), rows, covariates.double(), evidence.distances
+    ), own
 
 
 def learn_likelihood(
     runs: Runs, observed: Tensor, groups: Tensor, is_last: bool, budget: Budget
 ) -> LearnedLikelihood:
     """From a local linear law to a global mixture. The last round's get the longer training."""
-    growth = min(max(runs.data.shape[:2].numel() / 4000, 1), 16) ** 0.5
-    steps = int(growth * min(len(runs.data) * 1.5, 1500) if is_last else growth * 300)
-    width, is_wide = 32 if growth < 1.5 else 48, runs.data.shape[2] > MAX_CORRELATED
+    count, is_wide = runs.data.shape[:2].numel(), runs.data.shape[2] > MAX_CORRELATED
+    growth, decay = min(max(count / 2000, 1), 9) ** 0.5, min(200 / count, 0.1)
+    steps = int(growth * (min(len(runs.data) * 1.5, 1500) if is_last else 300))
+    width = 32 if growth < 2 else 48
     recipes = [
         Recipe(1, 0, 2.0),
-        Recipe(1, steps, 100.0, width=width, batch_size=256 if is_last else 128),
-        Recipe(8 if is_last and not is_wide else 4, steps, 30.0, width=width),
+        Recipe(1, steps, 100.0, decay, width=width, batch_size=256 if is_last else 128),
+        Recipe(8 if is_last and not is_wide else 4, steps, 30.0, decay, width=width),
     ]
     recipes += [Recipe(1, 200, 2.0, decay=1.0, diagonal=True)] * is_last
     return LearnedLikelihood(runs, observed, recipes, groups, budget)

@@ -8,6 +8,7 @@ from ...execution.vmap import Values
 from ...model import BoundModel, LogJoint
 from ...model.call import are_equal
 from ...model.dataflow import tensors_in
+from ...model.handler import base_of
 
 
 class Prior:
@@ -61,6 +62,15 @@ class Prior:
                 terms = {name: laws[name].log_prob(value) for name, value in values.items()}
         sums = [term.reshape(len(term), -1).sum(1).double() for term in terms.values()]
         return torch.stack(sums).sum(0).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+
+    def natural(self, points: Tensor) -> Tensor:
+        """The points with uniform latents on their own scale, which a simulator's is nearer to."""
+        space = self.joint.space
+        parts = space.split(points)
+        for name, law in ((name, self.model.laws[name]) for name in parts if space.is_static):
+            if isinstance(base_of(law), torch.distributions.Uniform):
+                parts[name] = space.codings[name].decode(parts[name])[0]
+        return space.join(parts)
 
     def sample(self, count: int) -> Tensor:
         return self.joint.encode(self.draw(count)).double()
