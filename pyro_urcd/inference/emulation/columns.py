@@ -73,6 +73,7 @@ class Columns(NamedTuple):
         basis, neighbours = _quadratic_basis(inputs), _neighbours(inputs.float())
         scores = torch.stack([own._fit(basis, neighbours, outcomes) for own in candidates])
         scores[0] += _LEAST_GAIN
+        scores[-1] -= 1.0 * (step > 0)  # the root makes counts more nearly Gaussian than the log
         best = scores.nan_to_num(-math.inf).argmax(0, keepdim=True)
         return cls(*(torch.stack(own).gather(0, best)[0] for own in zip(*candidates, strict=True)))
 

@@ -43,11 +43,14 @@ class Emulator(nn.Module):
         self.standardize = Standardize(network.in_features)
         components.requires_grad_(False)  # members share nothing, so each can be validated alone
 
-    def calibrate(self, inputs: Tensor, cells: Cells, is_seen: Tensor) -> None:
+    def calibrate(self, inputs: Tensor, cells: Cells, is_seen: Tensor, correlates: bool) -> None:
         """Fit each member's regression to the rows that it `is_seen` `(members, n)` by."""
         self.standardize.calibrate(inputs)
         features, values = self.features(inputs), _spread_over_cells(cells)
-        fits = [_regression(thin(features[own], 4000), thin(values[own], 4000)) for own in is_seen]
+        fits = [
+            _regression(thin(features[own], 4000), thin(values[own], 4000), correlates)
+            for own in is_seen
+        ]
         self.slopes, self.centre, self.whitening = (torch.stack(p) for p in zip(*fits, strict=True))
         residuals = (values - features @ self.slopes[0] - self.centre[0]) @ self.whitening[0]
         if self.components.num_components > 1:
@@ -115,7 +118,9 @@ def _spread_over_cells(cells: Cells) -> Tensor:
     return cells.values + width * (torch.rand_like(width) - 0.5)
 
 
-def _regression(features: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _regression(
+    features: Tensor, values: Tensor, correlates: bool
+) -> tuple[Tensor, Tensor, Tensor]:
     """Slopes, intercepts, and the upper triangular matrix that whitens rows of residuals.
 
     Correlations shrink as far as they look like noise (Schäfer and Strimmer, 2005).
@@ -129,7 +134,9 @@ def _regression(features: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tenso
     deviation, identity = residuals.std(0).clamp(min=1e-3), torch.eye(size).to(values)
     correlation = residuals.T.corrcoef().reshape(size, size).nan_to_num(0)
     noise = size * (size - 1) / count / ((correlation - identity).square().sum() + 1e-12)
-    correlation = torch.lerp(correlation, identity, noise.square().clamp(1e-7, 1))
+    correlation = torch.lerp(
+        correlation, identity, noise.square().clamp(1e-7 if correlates else 1, 1)
+    )
     factor = (spread * deviation).unsqueeze(1) * torch.linalg.cholesky(
         correlation + 1e-9 * identity
     )

@@ -71,7 +71,9 @@ def fit_emulator(
     )
     emulator, cells = Emulator(columns, components, network).to(device), columns.encode(rows.values)
     is_seen, near = rows.folds != torch.arange(members, device=device).unsqueeze(1), rows.is_near
-    emulator.calibrate(rows.inputs[near], cells.take(near), is_seen[:, near])
+    # A regression's misfit looks like correlation, which a diagonal network could not undo.
+    correlates = recipe.diagonal or not diagonal or not recipe.steps
+    emulator.calibrate(rows.inputs[near], cells.take(near), is_seen[:, near], correlates)
     features = emulator.features(rows.inputs)
     held = min(int((~is_seen & near).sum(1).min()), _MAX_VALIDATION)
     validation = torch.stack([_some(own & near, max(held, 1)) for own in ~is_seen])
