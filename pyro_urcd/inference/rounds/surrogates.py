@@ -92,7 +92,8 @@ def learn_likelihood(
         Recipe(1, steps, 100.0, decay, width=width, batch_size=256 if is_last else 128),
         Recipe(8 if is_last and not is_wide else 4, steps, 30.0, decay, width=width),
     ]
-    recipes += [Recipe(1, 200, 2.0, decay=1.0, diagonal=True)] * is_last
+    if is_last:  # strong decay leaves the noise nearly one shape throughout
+        recipes += [Recipe(1, 200, 2.0, 1.0, diagonal=True), Recipe(3, 600, 100.0, 2.0, is_wide)]
     return LearnedLikelihood(runs, observed, recipes, groups, budget)
 
 
