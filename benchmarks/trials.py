@@ -1,6 +1,7 @@
 """`amortize` on sets from NumPy black boxes, against posteriors from their exact likelihoods."""
 
 import argparse
+import itertools
 import math
 import warnings
 
@@ -17,7 +18,7 @@ class GAndK:
     """The g-and-k law of Rayner and MacGillivray (2002), with the prior of Allingham et al."""
 
     prior, rows, sizes = dist.Uniform(torch.zeros(4), 10.0).to_event(1), 1000, [1000]
-    truths = [(3, 1, 2, 0.5), (7, 3, 0.8, 0.2), (2, 5, 4, 2), (5, 0.5, 1.5, 1), (8, 7, 3, 4)]
+    truths = (3, 1, 2, 0.5), (7, 3, 0.8, 0.2), (2, 5, 4, 2), (5, 0.5, 1.5, 1), (8, 7, 3, 4)
 
     @staticmethod
     def quantile(z, a, b, g, k, tanh=np.tanh):
@@ -41,7 +42,7 @@ class Diffusion:
 
     low, high = torch.tensor([[-2, 0.5, 0.3, 0.2], [2, 2, 0.7, 0.8]])
     prior, rows, sizes = dist.Uniform(low, high).to_event(1), 200, [10, 50, 200]
-    truths = [(1, 1.2, 0.5, 0.3), (-0.5, 1.7, 0.6, 0.5), (0.2, 0.8, 0.4, 0.7), (-1.5, 1, 0.45, 0.4)]
+    truths = (1, 1.2, 0.5, 0.3), (-0.5, 1.7, 0.6, 0.5), (0.2, 0.8, 0.4, 0.7), (-1.5, 1, 0.45, 0.4)
 
     @staticmethod
     def log_density(time, drift, boundary, start):
@@ -87,14 +88,14 @@ def exact_moments(task, x, draws):
     raise RuntimeError(f"the reference has an effective size of only {size:.0f}")
 
 
-def measure(task):
+def measure(task, budget):
     def model(x):
         theta = pyro.sample("theta", task.prior).double().numpy()
         with pyro.plate("rows", task.rows):
             pyro.deterministic("x", torch.tensor(task.simulate(theta, task.rows)).float())
 
     example = torch.tensor(task.simulate(np.array(task.truths[0], float), task.rows)).float()
-    guide, time = seconds(lambda: urcd.amortize(model, example, seed=0))
+    guide, time = seconds(lambda: urcd.amortize(model, example, num_simulations=budget, seed=0))
     for size in task.sizes:
         errors, ratios = [], []
         for truth in task.truths:
@@ -105,16 +106,18 @@ def measure(task):
             ratios.append(draws.std(0) / deviation)
         errors, ratios = torch.stack(errors), torch.stack(ratios)
         figures = errors.mean(), errors.max(), ratios.min(), ratios.max()
-        row(f"{type(task).__name__}, {size}", *map(float, figures), time)
+        row(f"{type(task).__name__}, {size}", budget, *map(float, figures), time)
 
 
 if __name__ == "__main__":
     tasks = {task.__name__: task() for task in (GAndK, Diffusion)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", default=list(tasks), choices=tasks)
+    parser.add_argument("--budgets", nargs="+", default=[20_000, 100_000], type=int)
+    options = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("always")
-    table("Rows", "Mean error", "Worst", "Least deviation ratio", "Largest", "Training, s")
-    for name in parser.parse_args().tasks:
+    table("Rows", "Runs", "Mean error", "Worst", "Least deviation ratio", "Largest", "Seconds")
+    for name, budget in itertools.product(options.tasks, options.budgets):
         pyro.set_rng_seed(0)
-        measure(tasks[name])
+        measure(tasks[name], budget)

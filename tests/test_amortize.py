@@ -93,7 +93,8 @@ def test_many_data_sets_in_one_call(trained, correct):
         (lambda x, y: (x, y, 3.0), "prior_scale differs"),
         (lambda x, y: (x[:5], y[:5]), "trained on"),
         (lambda x, y: (x,), "no data"),
-        (lambda x, y: (x, y / 0), "y has NaN"),
+        (lambda x, y: (x, y / 0), "y has inf"),
+        (lambda x, y: (x, y.sqrt()), "missing=True"),
     ],
 )
 def test_other_arguments_are_refused(trained, change, message):
@@ -118,9 +119,9 @@ def test_it_is_an_ordinary_guide(trained):
 def test_adaptation_rescues_an_untrained_network(size, rows, prior_scale):
     x = torch.randn(rows, size) + 2
     y = x.sum(1) + 0.5 * torch.randn(rows)
-    post = amortize(regression, x, y, prior_scale, steps=1, num_simulations=200).posterior(
-        x, y, prior_scale
-    )
+    post = amortize(
+        regression, x, y, prior_scale, steps=1, num_simulations=200, encoder="flat"
+    ).posterior(x, y, prior_scale)
     assert post.corrected
     assert post.pareto_k < 0.7
     assert_exact(post, x, y, prior_scale)
@@ -536,7 +537,9 @@ def test_an_angle_across_the_cut():
         dist.VonMises(0.0, 0.5).log_prob(grid) + dist.Normal(points, 0.2).log_prob(y).sum(1)
     ).exp()
     evidence = (density.mean() * 2 * math.pi).log().item()
-    post = amortize(model, y, num_simulations=600, steps=60).posterior(y, num_samples=3000)
+    post = amortize(model, y, num_simulations=600, steps=60).posterior(
+        y, num_samples=3000, correct=True
+    )
     assert post.log_evidence == pytest.approx(evidence, abs=0.06)
     assert post.samples["phi"].abs().max() <= math.pi
     assert (post.samples["phi"] > 0).float().mean().item() == pytest.approx(

@@ -95,11 +95,15 @@ def test_a_guide_passes_until_it_is_blind():
         pyro.sample("y", dist.Normal(pyro.sample("z", dist.Normal(0.0, 1.0)), 0.5), obs=y)
 
     guide = urcd.amortize(model, torch.tensor(0.0), steps=100, seed=0)
-    assert_finds(diagnostics.check_guide(guide, 500), None)
+    assert_finds(report := diagnostics.check_guide(guide, 500), None)
+    assert report.recovery["z"][:2] == pytest.approx([0.8, 0.8**0.5], abs=0.06)
+    assert "contraction 0." in diagnostics.plot_recovery(report)[0].get_title()
     assert_finds(diagnostics.check_guide(guide, 50, correct=True), None)
     guide.estimator.law.standardize.factor.zero_()
     guide.estimator.law.components.unit.mul_(5**0.5)
-    assert "classifier" in diagnostics.check_guide(guide, 500).problems[-1]
+    report = diagnostics.check_guide(guide, 500)
+    assert "classifier" in " ".join(report.problems)
+    assert report.recovery["z"][:2] == pytest.approx([0, 0], abs=0.25)
 
 
 def test_plots_return_axes_and_keep_names_as_text():

@@ -173,8 +173,9 @@ def _informativeness(
 
     def ranked(values: Tensor) -> Tensor:
         columns = values.flatten(0, -2).T.contiguous()
-        twice = sum(torch.searchsorted(ordered, columns, right=side) for side in (False, True))
-        return torch.special.ndtri((twice + 1).T.reshape(values.shape) / (2 * len(truth) + 2))  # type: ignore[attr-defined]
+        below, up_to = (torch.searchsorted(ordered, columns, right=own) for own in (False, True))
+        levels = (below + up_to + 1) / (2 * len(truth) + 2)
+        return torch.special.ndtri(levels.T.reshape(values.shape))
 
     true, drawn = ranked(truth), ranked(draws)
     contraction = (1 - drawn.var(0) / true.var(0)).nan_to_num(0, 0, 0)

@@ -54,7 +54,8 @@ def with_rows(
         else:
             counts = [n for n, v in call.numbers.items() if v == size and roles.get(n) != "fixed"]
             search = _Search(call, trace, rerun, size, waiting)
-            unused = [name for name in names if not arguments[name].is_used]
+            masks = {name for site in sites.values() for name in site.mask_from}
+            unused = [name for name in names if not arguments[name].is_used or name in masks]
             names, growth = search.fewest((*names, *counts), pinned, unused)
             for name, axis in growth.items():
                 sites[name] = sites[name]._replace(rows=names, row_axis=axis)

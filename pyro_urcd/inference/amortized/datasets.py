@@ -26,7 +26,7 @@ class DataLayout(NamedTuple):
         sizes_vary: Whether the model runs at several sizes. If not, training cuts its data.
         missing: The largest share of entries that training hides; None if data have no gaps.
         is_own: Whether the user's module reads the data.
-        quantiles: How many quantiles of each column describe a set.
+        quantiles: The most quantiles of each column that describe a set.
     """
 
     kind: str
@@ -39,7 +39,7 @@ class DataLayout(NamedTuple):
     sizes_vary: bool = False
     missing: float | None = None
     is_own: bool = False
-    quantiles: int = 17
+    quantiles: int = 45
 
     @property
     def num_observed(self) -> int:

@@ -61,7 +61,7 @@ class Encoder(nn.Module):
 class _Moments(NamedTuple):
     """Each column's count, mean and log-deviation `(B, c)`; and the rows standardised by them."""
 
-    count: Tensor
+    counts: Tensor
     mean: Tensor
     log_deviation: Tensor
     own: Tensor
@@ -119,7 +119,8 @@ class SetEncoder(_RowEncoder):
 
     def __init__(self, num_columns: int, length: int, has_gaps: bool, quantiles: int) -> None:
         super().__init__(num_columns, has_gaps)
-        self.quantiles = min(quantiles, length | 1) if num_columns <= _MAX_SORTED else 0
+        usual = min(max(int(1.4 * length**0.5), 9), length, quantiles)
+        self.quantiles = usual | 1 if num_columns <= _MAX_SORTED and usual > 1 else 0
         if not self.quantiles or num_columns > 1 or length <= _MANY_ROWS:
             self.num_learned, self.network = _WIDTH, _row_network(self.num_views)
 
@@ -132,21 +133,22 @@ class SetEncoder(_RowEncoder):
         )
         parts = [mean, log_deviation, correlations, count.log(), count.rsqrt(), data.rest]
         parts += [counts / count] * self.has_gaps
-        return torch.cat(parts + (self._quantiles(data, counts) if self.quantiles > 1 else []), 1)
+        return torch.cat(parts + (self._quantiles(data, counts) if self.quantiles else []), 1)
 
     def _quantiles(self, data: Data, counts: Tensor) -> list[Tensor]:
-        """The extremes, the median, and the log-distances of other quantiles from it."""
-        scores = torch.linspace(-1, 1, self.quantiles).to(counts) * min(self.quantiles / 6, 3)
+        """Some quantiles, the log-spacings of all, and log-distances from the median."""
+        scores = torch.linspace(-1, 1, self.quantiles).to(counts) * min(self.quantiles / 6, 2.8)
         scores[0], scores[-1] = -torch.inf, torch.inf
         ordered = sort(data.rows.where(self._known(data), torch.nan).mT)  # NaN comes last
         places = torch.special.ndtr(scores) * (counts.unsqueeze(-1) - 1).clamp(min=0)
         places = places.expand(*ordered.shape[:2], -1)
         ends = (ordered.gather(2, own.long()) for own in (places.floor(), places.ceil()))
         values, middle = torch.lerp(*ends, places.frac()), self.quantiles // 2  # type: ignore[call-overload]
-        distances = (values - values[..., middle, None]).abs()
-        distances = torch.cat([distances[..., :middle], distances[..., middle + 1 :]], 2)
-        distances = distances.where(distances != 0, self._least_spread(values).unsqueeze(1))
-        return [values[..., [0, middle, -1]].flatten(1), distances.log().flatten(1)]
+        outer = torch.cat([values[..., :middle:2], values.flip(2)[..., :middle:2]], 2)
+        gaps = torch.cat([values.diff(), (outer - values[..., middle, None]).abs()], 2)
+        gaps = gaps.where(gaps != 0, self._least_spread(values).unsqueeze(1) / self.quantiles)
+        central = values[..., middle // 2 : middle + middle // 2 + 1 : 2]
+        return [part.flatten(1) for part in (values[..., [0, -1]], central, gaps.log())]
 
     def learned(self, data: Data, dtype: torch.dtype) -> Tensor:
         if not self.num_learned:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
+import torch
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
@@ -29,14 +30,19 @@ class _Skipping(Messenger):
         elif (gaps := self.gaps.get(msg["name"])) is not None:
             rank = len(msg["fn"].event_shape)
             if _are_whole_events(gaps, rank):
-                mask = ~gaps[(..., *[0] * rank)]
+                mask = ~_by_event(gaps, rank).all(-1)
                 msg["mask"] = mask if msg["mask"] is None else mask & msg["mask"]
             else:
                 msg["fn"] = base_of(msg["fn"]).expand(gaps.shape).mask(~gaps).to_event(rank)
 
 
 def _are_whole_events(gaps: Tensor, rank: int) -> bool:
-    return bool((gaps == gaps[(..., *[slice(1)] * rank)]).all())
+    events = _by_event(gaps, rank)
+    return torch.equal(events.all(-1), events.any(-1))
+
+
+def _by_event(gaps: Tensor, rank: int) -> Tensor:
+    return gaps.reshape(*gaps.shape[: gaps.dim() - rank], -1)
 
 
 def can_skip(model: BoundModel, query: Query) -> bool:

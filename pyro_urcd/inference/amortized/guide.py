@@ -70,7 +70,7 @@ class AmortizedGuide(nn.Module):
         self.datasets, self.estimator = datasets, estimator
         self.ranges, self.derived = ranges, derived
         self.failure_rate, self.family = 0.0, "joint"
-        self.usual = UsualData(is_ordered=datasets.kind != "set")
+        self.usual = UsualData(datasets)
         self.simulated = Neighbourhood()  # of the latents, if they came from a proposal
         self.batches: list[Batch] = []
 
@@ -212,14 +212,11 @@ class AmortizedGuide(nn.Module):
         samples = latents | joint.derive(
             latents, self._derivable(query) if can_run else self.derived
         )
-        model, problems = replace(joint.model, call=query.call), ()
+        model = replace(joint.model, call=query.call)
         network = None if self._has_integers else functools.partial(self._log_prob, query)
-        if (
-            share := float(self.simulated.is_far(vectors[:1000]).float().mean())
-        ) > _MAX_EXTRAPOLATED:
-            problems += (
-                f"{share:.0%} of it lies where proposal drew nothing, and is extrapolated",
-            )
+        share = float(self.simulated.is_far(vectors[:1000]).float().mean())
+        problem = f"{share:.0%} of it lies where proposal drew nothing, and is extrapolated"
+        problems = (problem,) * (share > _MAX_EXTRAPOLATED)
         return Posterior(
             samples, query.data, self.structure, model, problems=problems, network=network
         )

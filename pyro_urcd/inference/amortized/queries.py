@@ -73,7 +73,7 @@ def read_query(
     call = replace(call, num_positional=max(len(args), trained.num_positional))
     check_arguments(model, layout, call)
     # A costly model need not run, if nothing can have changed but the data's values.
-    may_change, hidden = layout.covariates or layout.extras or layout.sizes_vary, {}
+    may_change, hidden = layout.covariates or layout.extras or layout.sizes_vary, Values()
     if (
         has_masks
         or data.keys() != layout.shapes.keys()
@@ -228,7 +228,9 @@ def check_arguments(model: BoundModel, layout: DataLayout, call: Call) -> None:
             skip = name in layout.covariates
             is_known = new is not None and _shape(new)[skip:] == _shape(old)[skip:]
         elif varies and layout.kind == "series" and role in ("row-aligned", "category"):
-            is_known = name in masks or (new is not None and are_equal(old[: len(new)], new))
+            is_known = name in masks or (
+                new is not None and are_equal(model.call.values[name][: len(new)], new)
+            )
         else:
             is_known = name in masks or (role == "row count" and varies) or are_equal(old, new)
         if not is_known:

@@ -144,6 +144,8 @@ def _fit(
 ) -> Fit:
     """Given a `prior`, an emulator follows if time and steps allow. Held-out runs judge it."""
     size, start = len(choices[0].training.vectors) * 10 // 9, time.monotonic()
+    if choices[0].layout.kind == "set" and choices[0].layout.max_rows > LONG:
+        size *= 2  # its parts are further data sets
     usual = 3000 if can_weigh(joint) else 10_000  # correction makes up for a shorter training
     schedule = fresh_schedule(plan.steps or usual) if plan.is_fresh else fixed_schedule(size, None)
     spare = None if plan.steps is None else min(plan.steps - schedule.steps, 5 * _EMULATED_STEPS)

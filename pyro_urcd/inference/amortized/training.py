@@ -175,7 +175,7 @@ def amortize(
 def _share_missing(missing: Any) -> float | None:
     if isinstance(missing, bool):
         return 0.5 if missing else None
-    if not isinstance(missing, numbers.Real) or not 0 <= missing < 1:
+    if not isinstance(missing, numbers.Real) or not 0 <= float(missing) < 1:
         raise ValueError(f"missing must be True, or a share from 0 to below 1, got {missing!r}")
     return float(missing)
 

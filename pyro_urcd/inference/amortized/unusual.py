@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ...transport.clusters import nearest
+from .datasets import DataLayout
 from .encoders import Data
 
 UNUSUAL = "the data are unlike any that the model simulated"
@@ -34,14 +35,12 @@ class UsualData(nn.Module):
 
     A nearest neighbour shows most departures. Further scores show those that the prior's wide
     scales would hide: a broken correlation, an outlier, a spike, or rows out of order.
-
-    Args:
-        is_ordered: Whether the order of the rows means anything.
     """
 
-    def __init__(self, is_ordered: bool) -> None:
+    def __init__(self, layout: DataLayout) -> None:
         super().__init__()
-        self.is_ordered, self.near = is_ordered, Neighbourhood()
+        self.is_ordered, self.near = layout.kind != "set", Neighbourhood()
+        self.needs_entries = layout.kind == "flat" and layout.is_own  # its statistics lack them
         self.precision: Tensor = nn.Buffer(torch.zeros(0, 0))
         self.centre: Tensor = nn.Buffer(torch.zeros(0))
         self.limits: Tensor = nn.Buffer(torch.zeros(0))
@@ -50,9 +49,10 @@ class UsualData(nn.Module):
     def remember(self, statistics: Tensor, data: Data) -> None:
         statistics, half = statistics.nan_to_num(0), len(statistics) // 2
         self.near.remember(statistics)
-        first = statistics[:half, : min(_MAX_WHITENED, half // 3)].double()
+        count = min(_MAX_WHITENED, half // 3)
+        first = self._features(statistics[:half], data.take(slice(half)), count)
         covariance = first.T.cov().reshape(first.shape[1], -1)
-        ridge = 1e-8 * torch.eye(len(covariance)).to(covariance)
+        ridge = (1e-8 * covariance.diag()).where(covariance.diag() > 0, 1).diag()
         self.centre, self.precision = first.mean(0), (covariance + ridge).inverse()
         scores = self._scores(statistics[half:], data.take(slice(half, None)))
         # An exponential tail is carried on from the sample's to about one in 100,000.
@@ -61,8 +61,13 @@ class UsualData(nn.Module):
         reach = torch.tensor(level / 1e-5).log() / torch.tensor(min(20, 0.5 / level)).log()
         self.limits = (high + reach * (high - low) / 2).maximum(scores.amax(0)) + 0.05
 
+    def _features(self, statistics: Tensor, data: Data, most: int) -> Tensor:
+        features = data.rows.flatten(1).nan_to_num(0) if self.needs_entries else statistics
+        count = min(most, features.shape[1])
+        return features[:, torch.arange(count) * features.shape[1] // count].double()
+
     def _scores(self, statistics: Tensor, data: Data) -> Tensor:
-        offsets = statistics[:, : len(self.centre)].double() - self.centre
+        offsets = self._features(statistics, data, len(self.centre)) - self.centre
         pulls = offsets @ self.precision
         residuals = (pulls / self.precision.diag().sqrt()).unsqueeze(-1)
         rows = data.rows[..., :32].double().where(data.known[..., :32], torch.nan)

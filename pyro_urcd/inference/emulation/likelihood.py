@@ -92,7 +92,8 @@ class LearnedLikelihood:
             raise ValueError("every simulation gave the same data, so they say nothing")
         data, observed = runs.data[..., varies].double(), observed[is_seen][:, varies].double()
         rows = runs.rows(data, is_present)
-        columns, factors, scores = rows.columns(observed), [], []
+        columns, scores = rows.columns(observed), []
+        factors: list[Factor] = []
         held_out = columns.encode(data.where(is_present.unsqueeze(-1), rows.values[0])[groups])
         for recipe in recipes:
             if factors and budget.is_spent():

@@ -4,6 +4,7 @@ This is the contrastive score of Durkan et al., "On Contrastive Learning for Lik
 Inference" (2020). It judges only what bears on the posterior, whatever proposal the runs came from.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,27 +21,18 @@ def stacking_weights(scores: Tensor) -> Tensor:
 
     They sum to about one if the candidates are calibrated, and to less if these are overconfident.
     """
+    from scipy.optimize import minimize
+
     scores = scores.double().nan_to_num(-1e6, -1e6, -1e6)
     scores = (scores - scores.diagonal(dim1=-2, dim2=-1).unsqueeze(-1)).clamp(-1e3, 50)
-    pairs = scores.flatten(1, 2).permute(1, 2, 0)
-    equal = scores.new_full((len(scores),), 1 / len(scores))
-    weights = equal / 2
+    pairs, count = scores.flatten(1, 2).permute(1, 2, 0).cpu(), len(scores)
 
-    def loss(own: Tensor) -> Tensor:
-        return (pairs @ own).logsumexp(1).sum() + _RIDGE / 2 * (own - equal).square().sum()
+    def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
+        weights = torch.from_numpy(point)
+        logits, pull = pairs @ weights, weights - 1 / count
+        gradient = torch.einsum("ij,ijc->c", logits.softmax(1), pairs) + _RIDGE * pull
+        return float(logits.logsumexp(1).sum() + _RIDGE / 2 * pull.square().sum()), gradient.numpy()
 
-    for _ in range(20):  # projected Newton steps
-        shares = (pairs @ weights).softmax(1).unsqueeze(-1)
-        means = (shares * pairs).sum(1, keepdim=True)
-        gradient = means.sum((0, 1)) + _RIDGE * (weights - equal)
-        centred = ((pairs - means) * shares.sqrt()).flatten(0, 1)
-        is_free = ((weights > 0) | (gradient < 0)).double()
-        hessian = (
-            centred.T @ centred * is_free.outer(is_free) + _RIDGE * torch.ones_like(equal).diag()
-        )
-        step = torch.linalg.solve(hessian, gradient * is_free)
-        trials = ((weights - step / 4**power).clamp(min=0) for power in range(5))
-        before, weights = weights, min([weights, *trials], key=loss)
-        if (weights - before).abs().max() < 1e-3:
-            break
-    return weights
+    start = np.full(count, 0.5 / count)
+    found = minimize(loss, start, jac=True, method="L-BFGS-B", bounds=[(0, None)] * count)
+    return torch.from_numpy(found.x).to(scores.device)

@@ -101,7 +101,7 @@ class Study:
         encoder, observed = layout.encoder(data, None).to(data.rows.device), self.observed(layout)
         encoder.calibrate(data)
         known, own = encoder.statistics(data), encoder.statistics(observed).to(data.rows)
-        scale, usual = Standardize(known.shape[1]), UsualData(layout.kind != "set")
+        scale, usual = Standardize(known.shape[1]), UsualData(layout)
         scale.calibrate(known)
         usual.remember(scale(known), data)
         return bool(usual(scale(own), observed) | scale.has_moved(own).any())

@@ -43,7 +43,7 @@ def choose_targets(model: BoundModel, wanted: Sequence[str]) -> Targets:
             f"sites names {unknown}, but the model's latent and deterministic sites are "
             f"{latents + computed}"
         )
-    chosen, derived = set(wanted or latents), []
+    chosen, derived = set(wanted or latents), list[str]()
     for name in (name for name in computed if name in wanted):
         parents = structure.ancestors([name]) & set(latents)
         extra = sum(model.example[parent].numel() for parent in parents - chosen)
@@ -72,7 +72,7 @@ def _follows_from(model: BoundModel, name: str, parents: set[str]) -> bool:
 
 def ranges_of(model: BoundModel, learned: Sequence[str], values: Values) -> dict[str, Range]:
     """A support for each learned deterministic site, which declares none: where all draws lie."""
-    ranges = {}
+    ranges: dict[str, Range] = {}
     for name in (name for name in learned if model.structure.sites[name].role != "latent"):
         drawn = values[name].double()
         drawn = drawn[drawn.isfinite()]
@@ -87,21 +87,20 @@ def ranges_of(model: BoundModel, learned: Sequence[str], values: Values) -> dict
 
 def joint_for(model: BoundModel, learned: Sequence[str], ranges: dict[str, Range]) -> LogJoint:
     """The model with the learned sites as its vector."""
-    laws = dict(model.laws)
-    for name, (low, high, is_whole) in ranges.items():
-        support = constraints.real if low == -math.inf else constraints.positive
-        if is_whole:
-            support = constraints.integer_interval(low, high) if high < math.inf else _from(low)
-        elif high < math.inf:
-            support = constraints.unit_interval
-        site = model.structure.sites[name]
-        laws[name] = dist.ImproperUniform(support, site.shape, (), validate_args=False)
-    model = dataclasses.replace(model, laws=laws)
+    sites = model.structure.sites
+    laws = {
+        n: dist.ImproperUniform(_support(*own), sites[n].shape, ()) for n, own in ranges.items()
+    }
+    model = dataclasses.replace(model, laws={**model.laws, **laws})
     return LogJoint(model, LatentSpace(model, learned, soft_box=True))
 
 
-def _from(low: float) -> constraints.Constraint:
-    return type(constraints.nonnegative_integer)(low)
+def _support(low: float, high: float, is_whole: bool) -> constraints.Constraint:
+    if is_whole:
+        return constraints.integer_interval(low, high)
+    if low == -math.inf:
+        return constraints.real
+    return constraints.positive if high == math.inf else constraints.unit_interval
 
 
 def refuse_unsupported(model: BoundModel, learned: list[str]) -> None:
