@@ -33,6 +33,7 @@ bench: .venv/installed
 	$(BIN)/python benchmarks/generators.py
 	$(BIN)/python benchmarks/tables.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/trials.py
 
 # Hours long. DATA is the folder that docs/benchmarks.md describes.
 bench-peers: .venv/installed build/peers
@@ -41,6 +42,8 @@ bench-peers: .venv/installed build/peers
 	$(BIN)/python benchmarks/guides.py $(DATA)
 	$(BIN)/python benchmarks/posterior.py $(DATA) --peer-python build/peers/bin/python
 	$(BIN)/python benchmarks/amortized.py $(DATA)
+	$(BIN)/python benchmarks/simulators_sbi.py $(DATA) build/sbi
+	$(BIN)/python benchmarks/simulators.py $(DATA)
 	$(BIN)/python benchmarks/tables.py $(DATA)
 
 # NumPyro and PyMC pin other versions than the package's own environment has.

@@ -5,7 +5,7 @@ validation:
   omitted_files: warn
 nav:
   - index.md
-  - Jobs: [fitting.md, tables.md, uncertainty.md, simulating.md, posterior.md, guides.md, amortized.md, likelihoods.md]
+  - Jobs: [fitting.md, tables.md, uncertainty.md, simulating.md, posterior.md, guides.md, amortized.md, simulators.md, likelihoods.md]
   - Tools: [models.md, distributions.md, diagnostics.md, files.md, scale.md, papers.md]
   - benchmarks.md
   - reference.md

@@ -5,6 +5,7 @@ import re
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pyro
 import pytest
 import torch
@@ -29,7 +30,7 @@ def test_the_first_example_is_short():
 
 
 def test_docstring_examples_hold():
-    names = {"urcd": urcd, "pyro": pyro, "dist": pyro.distributions, "torch": torch}
+    names = {"urcd": urcd, "pyro": pyro, "dist": pyro.distributions, "torch": torch, "np": np}
     runner, finder = doctest.DocTestRunner(), doctest.DocTestFinder()
     for name in urcd.__all__:
         for test in finder.find(getattr(urcd, name), globs=names):
