@@ -188,6 +188,13 @@ def test_censored_times():
     assert [draws.mean(), draws.std()] == pytest.approx([exact.mean(), exact.std()], abs=0.07)
 
 
+def test_ties_from_rounding_are_not_unusual():
+    guide = amortize(with_masked_simulator, torch.zeros(6), torch.ones(6).bool(), steps=50)
+    post = guide.posterior([1.0, 2, 0, 1], [True] * 4)
+    assert post.reliable is None
+    assert_normal(post, 4, 4)
+
+
 def test_an_own_encoder_receives_the_mask():
     class Pooled(nn.Module):
         def forward(self, x, mask):

@@ -137,6 +137,43 @@ def test_draws_of_another_proposal():
         assert_exact(guide.posterior(1.0), tolerance=0.2)
 
 
+def test_a_table_may_hold_each_run_s_arguments(tmp_path):
+    def model(dose, x):
+        theta = prior()
+        with pyro.plate("rows", len(dose)):
+            pyro.deterministic("x", theta * dose + torch.randn(len(dose)))
+
+    def arguments():
+        size = np.random.randint(2, 7)
+        return torch.randn(size), torch.zeros(size)
+
+    runs = amortize(model, arguments, num_simulations=1500, steps=1).simulations
+    guide = amortize(model, torch.ones(6), torch.zeros(6), simulations=runs, steps=300)
+    draws = guide.posterior([-1.0, 1.0, -1.0], [-2.5, 1.5, -2.0]).samples["theta"]
+    assert draws.mean().item() == pytest.approx(6 / (3 + 1 / 9), abs=0.5)
+    report = diagnostics.check_guide(guide, simulations={n: v[:200] for n, v in runs.items()})
+    assert report.recovery["theta"].correlation > 0.85
+
+
+def test_a_table_of_series_is_filled_up_with_nan():
+    def model(x):
+        pyro.deterministic("x", (prior() + torch.randn(len(x))).cumsum(0))
+
+    options = {"encoder": "series", "steps": 1}
+    runs = amortize(model, torch.zeros(30), num_simulations=600, **options).simulations
+    guide = amortize(model, torch.zeros(30), simulations=runs, **options)
+    assert runs["x"].isnan().any()
+    assert (guide.failure_rate, guide.datasets.min_rows < 30) == (0, True)
+
+
+def test_timestamps_keep_their_digits():
+    def model(x):
+        pyro.deterministic("x", torch.tensor(1.7e9 + np.random.normal(float(prior()), size=1)))
+
+    guide = amortize(model, np.zeros(1), num_simulations=1500)
+    assert_exact(guide.posterior(np.array([1.7e9 + 1])), tolerance=0.25)
+
+
 def test_dependent_draws_are_not_from_an_independent_prior():
     def pair():
         pyro.sample("theta", dist.Normal(torch.zeros(2), 1.0).to_event(1))
@@ -180,6 +217,13 @@ def test_randomness_outside_a_batched_simulator_is_not_shared():
         pyro.deterministic("x", simulate(prior()) + np.random.randn())
 
     assert len(urcd.simulate(model, num_samples=50)["x"].unique()) == 50
+    repeat = urcd.batched(lambda theta, n: theta[:, None].repeat(n, 1))
+    draws = urcd.simulate(lambda: repeat(t := prior(), n=2)[1] + repeat(t, n=3)[2], num_samples=9)
+    assert draws.vectorized
+    assert_close(draws["_RETURN"], 2 * draws["theta"])
+    fragile = urcd.batched(lambda theta: theta if len(theta) == 1 else 1 / 0)
+    with pytest.raises(ValueError, match="raised ZeroDivisionError for 50 draws"):
+        urcd.simulate(lambda: fragile(prior()), num_samples=50)
     with pytest.raises(ValueError, match="first axis must count"):
         urcd.batched(lambda theta: theta.sum())(torch.ones(3))
 

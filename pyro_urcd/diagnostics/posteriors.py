@@ -11,6 +11,8 @@ from ..data.arrays import as_numbers, require_count, require_finite
 from ..data.scaling import Standardize, Trend
 from ..inference import AmortizedGuide
 from ..inference.amortized.pairs import valid_pairs
+from ..inference.amortized.queries import check_arguments
+from ..inference.amortized.source import without_padding
 from ..inference.simulators.prior import Prior
 from ..inference.simulators.running import Batch, Simulator
 from ..inference.simulators.tables import WithStoredData, read_table, refuse_unless_from_prior
@@ -44,11 +46,18 @@ def check_guide(
     joint, layout = guide.joint, guide.datasets
     with seeded(seed), torch.no_grad(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "the posterior is unreliable")
-        batch = _test_runs(guide, num_datasets, simulations)
-        data, vectors, _, numbers = valid_pairs(joint, layout, [batch])
+        batches = _test_runs(guide, num_datasets, simulations)
+        if (correct or not joint.space.is_static or guide.derived) and batches[1:]:
+            raise ValueError(
+                "with other arguments or lengths in each run, simulations can check only "
+                "uncorrected draws of latents with fixed supports"
+            )
+        data, vectors, _, numbers = valid_pairs(joint, layout, batches)
         truth, size = joint.decode(vectors)[0], len(vectors)
         if correct:
-            datasets = [{name: batch.values[name][k] for name in layout.shapes} for k in numbers]
+            datasets = [
+                {name: batches[0].values[name][k] for name in layout.shapes} for k in numbers
+            ]
             results = guide.posteriors(datasets, num_samples=100, correct=True)
             samples = {
                 name: torch.stack([result.samples[name] for result in results], 1) for name in truth
@@ -74,14 +83,16 @@ def check_guide(
         )
 
 
-def _test_runs(guide: AmortizedGuide, count: int | None, table: Any) -> Batch:
+def _test_runs(guide: AmortizedGuide, count: int | None, table: Any) -> list[Batch]:
     model, targets = guide.joint.model, list(guide.joint.space.sites)
     if table is not None:
         if count is not None:
             raise ValueError("pass num_datasets or simulations, not both")
-        values = read_table(model, targets, table)
-        refuse_unless_from_prior(Prior(guide.joint), values)
-        return Batch(model.call, values)
+        batches = read_table(model, targets, table)
+        for batch in batches:
+            check_arguments(model, guide.datasets, batch.call)
+        refuse_unless_from_prior(Prior(guide.joint), batches)
+        return without_padding(batches, guide.datasets)[0]
     if isinstance(model.function, WithStoredData) or (count is None and model.allowance == 0):
         raise ValueError(
             "the guide was trained on a table; pass rows that it did not see as simulations="
@@ -90,7 +101,7 @@ def _test_runs(guide: AmortizedGuide, count: int | None, table: Any) -> Batch:
         )
     usual = min(_USUAL_COUNT, model.allowance or _USUAL_COUNT)
     calls = [(model.call, usual if count is None else require_count("num_datasets", count))]
-    return Simulator(model, targets, allows_others=True)(calls, (draw_seed(), 0))[0]
+    return Simulator(model, targets, allows_others=True)(calls, (draw_seed(), 0))
 
 
 def check_posteriors(

@@ -17,6 +17,10 @@ from .reachable import own_generators
 from .workers import keyed
 
 
+class BatchFailed(ValueError):
+    """Running its draws again one by one would spend them twice, so this ends the job."""
+
+
 class Rehearsal(threading.local):
     """While a runner tries a model, each batched call is made once and then replayed.
 
@@ -70,7 +74,8 @@ class _Batched:
         if REHEARSAL.outputs is None:
             return self._one_draw(tensors, kwargs)
         REHEARSAL.size = min(self.size, REHEARSAL.size or self.size)
-        key = id(self), *(value.shape for value in tensors)
+        settings = {name: getattr(value, "shape", value) for name, value in kwargs.items()}
+        key = id(self), repr(settings), *(value.shape for value in tensors)
         if key not in REHEARSAL.outputs:
             with seeded(0):
                 REHEARSAL.outputs[key] = self._one_draw(tensors, kwargs)
@@ -88,7 +93,15 @@ class _Batched:
         arrays = [value.cpu().numpy().copy() for value in tensors]
         kwargs = {n: v.cpu().numpy() if isinstance(v, Tensor) else v for n, v in kwargs.items()}
         with seeded(0), keyed([int(seeds[0])], own_generators(self.simulator, kwargs)):
-            result = self.simulator(*arrays, **kwargs)
+            try:
+                result = self.simulator(*arrays, **kwargs)
+            except Exception as error:
+                if len(seeds) == 1:
+                    raise
+                raise BatchFailed(
+                    f"the batched simulator raised {type(error).__name__} for {len(seeds)} draws; "
+                    "let it return missing values for the runs that fail"
+                ) from error
         parts = [np.array(own) for own in (result if isinstance(result, tuple) else [result])]
         if wrong := [part.shape for part in parts if part.shape[:1] != seeds.shape]:
             raise ValueError(

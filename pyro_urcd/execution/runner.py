@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..internals import view_base
 from ..seeding import draw_seed, seeded
-from .batching import REHEARSAL
+from .batching import REHEARSAL, BatchFailed
 from .folder import Folder
 from .isolation import is_numerical
 from .reachable import digest, fingerprints, own_generators
@@ -262,6 +262,8 @@ class Runner:
         for left in reversed(range(tries if self.vectorized else 0)):
             try:
                 return run_batched(chunk.run, chunk.inputs, chunk.size, self._writable)
+            except BatchFailed:
+                raise
             except Exception as error:
                 if not left and (self.failures == "raise" or not is_numerical(error)):
                     reason = f"some draws failed under torch.vmap: {_first_line(error)}"

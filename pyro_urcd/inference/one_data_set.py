@@ -12,6 +12,7 @@ from ..data.arrays import as_names, require_count
 from ..execution.isolation import isolated
 from ..execution.runner import resources_for
 from ..model.call import Call, Model
+from ..model.describing import with_roles
 from ..sampling.target import Budget
 from ..seeding import seeded
 from .exact import from_model, warn_of
@@ -27,6 +28,7 @@ def posterior(
     num_simulations: int | None = None,
     sites: Collection[str] = (),
     encoder: str | nn.Module | None = None,
+    roles: Mapping[str, str] | None = None,
     n_jobs: int = 1,
     folder: str | os.PathLike[str] | None = None,
     num_samples: int = 4000,
@@ -50,6 +52,7 @@ def posterior(
         num_simulations: How often the model may run, beyond a few probes; at least 100.
         sites: With that, the sites to infer. Other latents are the simulator's noise.
         encoder: With that, how long data are read; as in `amortize`.
+        roles: With that, overrides of what `describe` shows.
         n_jobs: With that, how many joblib workers share the runs; -1 for all.
         folder: With that, keeps finished runs, so that a later call resumes or extends them.
         num_samples: The number of draws. Weights aim for that effective size, chains for half of
@@ -71,8 +74,8 @@ def posterior(
         (True, 0.5)
     """
     size, call = require_count("num_samples", num_samples), Call.bind(model, args, model_kwargs)
-    if num_simulations is None and (sites or encoder or folder or n_jobs != 1):
-        raise ValueError("sites, encoder, n_jobs and folder apply only with num_simulations")
+    if num_simulations is None and (sites or encoder or roles or folder or n_jobs != 1):
+        raise ValueError("sites, encoder, roles, n_jobs and folder apply only with num_simulations")
     if num_simulations is not None and guide is not None:
         raise ValueError("a guide is checked against the model's density, not with num_simulations")
     resources, seed = resources_for(n_jobs, folder, seed)
@@ -82,7 +85,9 @@ def posterior(
                 result = from_model(model, call, guide, size, vectorize, budget)
         else:
             total = require_count("num_simulations", num_simulations)
-            study = Study(model, call, as_names(sites), encoder, vectorize, total)
+            study = Study(
+                model, call, with_roles(roles), as_names(sites), encoder, vectorize, total
+            )
             result = Rounds(study, resources, seed, budget).run(total, size)
     warn_of(result.problems, stacklevel=3)
     if result.reliable and any(error.is_large for error in result.guide_errors.values()):

@@ -40,6 +40,7 @@ class Call:
         if repeated := given.keys() & (kwargs or {}):
             raise TypeError(f"model_kwargs repeats the positional arguments {sorted(repeated)}")
         given |= kwargs or {}
+        given |= {n: v[()] for n, v in given.items() if isinstance(v, np.ndarray) and not v.ndim}
         tensors = {name: _as_tensor(name, value) for name, value in given.items()}
         converted = {name: tensor for name, tensor in tensors.items() if tensor is not None}
         return cls(given | converted, len(args), {name: given[name] for name in converted})

@@ -146,9 +146,11 @@ class SetEncoder(_RowEncoder):
         values, middle = torch.lerp(*ends, places.frac()), self.quantiles // 2  # type: ignore[call-overload]
         outer = torch.cat([values[..., :middle:2], values.flip(2)[..., :middle:2]], 2)
         gaps = torch.cat([values.diff(), (outer - values[..., middle, None]).abs()], 2)
+        central = values[..., middle // 2 : self.quantiles - middle // 2]
+        # About one spacing of the rows is added, so that a tie from rounding changes little.
+        gaps = gaps + (central[..., -1:] - central[..., :1]) / counts.unsqueeze(-1)
         gaps = gaps.where(gaps != 0, self._least_spread(values).unsqueeze(1) / self.quantiles)
-        central = values[..., middle // 2 : middle + middle // 2 + 1 : 2]
-        return [part.flatten(1) for part in (values[..., [0, -1]], central, gaps.log())]
+        return [part.flatten(1) for part in (values[..., [0, -1]], central[..., ::2], gaps.log())]
 
     def learned(self, data: Data, dtype: torch.dtype) -> Tensor:
         if not self.num_learned:

@@ -8,6 +8,7 @@ from torch import nn
 from ...execution.vmap import Values
 from ...model import BoundModel
 from ...model.call import Call, are_equal
+from ..simulators.tables import WithStoredData
 from .datasets import DataLayout
 from .encoders import takes_mask
 from .exchangeability import look_exchangeable, terms_are_exchangeable
@@ -55,7 +56,8 @@ def choose_layout(
         is_set &= not any(structure.sites[name].has_rows for name in targets) or not rows
     is_alike = len(shapes) > 1 and len(set(shapes.values())) == 1
     is_looped = all(site.rows and site.row_axis is None for site in sites.values())
-    is_long = is_alike and len(shapes) > _MANY_STEPS
+    is_table = isinstance(model.function, WithStoredData) and encoder is None  # it has no steps
+    is_long = is_alike and len(shapes) > _MANY_STEPS and not is_table
     in_steps = is_long or (is_alike and (is_looped or not num_rows))
     sizes = {
         len(other.values[name]) if name in other.tensors else other.values[name]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ... import internals
-from ...data.arrays import as_numbers, require
+from ...data.arrays import as_numbers, narrow_columns, require
 from ...execution.runner import first_success
 from ...execution.vmap import Values
 from ...model import BoundModel
@@ -46,6 +46,7 @@ def read_query(
 ) -> Query:
     """The query, if the guide can answer it. Data are `named` by site, or are in the arguments."""
     trained, sites = model.call, model.structure.sites
+    named = None if named is None else dict(named)
     if isinstance(model.function, WithStoredData) and not trained.values and named is None:
         if len(args) != len(layout.shapes):
             raise ValueError(f"pass the data of {list(layout.shapes)} in that order, or as data=")
@@ -63,7 +64,8 @@ def read_query(
     data = {}
     for name in layout.shapes:
         holder = sites[name].holder
-        if (given := (named or {}).get(name, values.get(holder or ""))) is not None:
+        held = call.originals.get(holder or "", values.get(holder or ""))  # before any rounding
+        if (given := (named or {}).get(name, held)) is not None:
             data[name] = _read(model, name, given)
             if name in (named or ()) and holder:
                 values[holder] = data[name]
@@ -162,6 +164,8 @@ def _read(model: BoundModel, name: str, given: Any) -> Tensor:
     holder, like = model.structure.sites[name].holder, model.example[name]
     value = as_numbers(name, model.structure.ordered(holder, given))
     is_lossy = value.is_floating_point() and not like.is_floating_point() and (value % 1 != 0).any()
+    if like.dtype == torch.float32 and value.dtype == torch.float64:
+        return narrow_columns(value).to(like.device)
     return value.to(like.device, torch.get_default_dtype() if is_lossy else like.dtype)
 
 

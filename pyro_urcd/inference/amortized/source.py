@@ -67,6 +67,34 @@ class Source:
             self.batches += self.simulate(size)
 
 
+def without_padding(batches: Sequence[Batch], layout: DataLayout) -> tuple[list[Batch], DataLayout]:
+    """In a table of series, NaN at the end fills up the shorter ones."""
+    if layout.kind != "series" or layout.missing is not None:
+        return list(batches), layout
+    trimmed, names, shortest = [], list(layout.shapes), layout.max_rows
+    for call, values in batches:
+        is_known = layout.data(call, values).known[..., : layout.num_observed].any(2)
+        lengths = (is_known * torch.arange(1, layout.max_rows + 1).to(is_known.device)).amax(1)
+        lengths = lengths.where(lengths > 0, layout.max_rows)  # a run that failed stays so
+        found, counts = lengths.unique_consecutive(return_counts=True)
+        for length, runs in zip(
+            found.tolist(), torch.arange(len(lengths)).split(counts.tolist()), strict=True
+        ):
+            dropped = names[length:] if layout.in_steps else []
+            cut = layout.covariates + names * (not layout.in_steps)
+            own = {
+                n: v[runs, :length] if n in cut else v[runs]
+                for n, v in values.items()
+                if n not in dropped
+            }
+            inputs = {name: call.values[name][:length] for name in layout.covariates}
+            trimmed.append(Batch(call.with_values(inputs) if inputs else call, own))
+            shortest = min(shortest, length)
+    if shortest == layout.max_rows:
+        return list(batches), layout
+    return trimmed, layout._replace(min_rows=shortest, sizes_vary=True)
+
+
 class ShorterSeries:
     """The model's call; or, one time in four, that for the beginning of its series."""
 

@@ -11,7 +11,7 @@ from ...model import BoundModel, LogJoint
 from ...sampling.particles import effective_size
 from ..simulators.prior import Prior
 from ..simulators.problem import joint_for, ranges_of
-from ..simulators.running import Batch, joined
+from ..simulators.running import joined
 from ..simulators.tables import proposal_log_weights, refuse_unless_from_prior
 from .datasets import DataLayout
 from .emulated import can_emulate, emulated
@@ -62,14 +62,15 @@ def train_guide(
     joint, log_weights, missed = joint_for(model, plan.learned, ranges), None, 0.0
     prior = Prior(joint)
     if proposal is not None:
-        log_weights, missed = proposal_log_weights(prior, batches[0].values, proposal)
-        is_inside = log_weights > -torch.inf
-        batches = [Batch(model.call, {n: v[is_inside] for n, v in batches[0].values.items()})]
-        log_weights, num_runs = log_weights[is_inside], int(is_inside.sum())
+        log_weights, missed = proposal_log_weights(prior, batches, proposal)
     elif is_table:
-        refuse_unless_from_prior(prior, batches[0].values)
+        refuse_unless_from_prior(prior, batches)
 
     pools = [valid_pairs(joint, layout, batches) for layout in plan.layouts]
+    if log_weights is not None:  # a draw that the prior rules out is no failure
+        is_possible = log_weights > -torch.inf
+        pools = [pool.take(is_possible[pool.numbers]) for pool in pools]
+        num_runs = int(is_possible.sum())
     refuse_too_few(len(pools[0].vectors), num_runs)
     num_failed = num_runs - len(pools[0].vectors)
     scaling = copy.deepcopy(earlier.scaling) if earlier else LatentScaling(joint.space.size)
@@ -80,11 +81,14 @@ def train_guide(
         for layout, pool in zip(plan.layouts, pools, strict=True)
     ]
     layout = plan.layouts[0]
-    if not earlier and layout.kind == "flat" and layout.missing is None and can_weigh(joint):
+    may_probe = model.allowance is None or model.allowance >= 20 * joint.space.size
+    if earlier is not None:
+        trainer.groups = earlier.estimator.groups
+    elif layout.kind == "flat" and layout.missing is None and can_weigh(joint) and may_probe:
         trainer.groups = find_groups(joint, scaling)
-    trainer.groups = earlier.estimator.groups if earlier else trainer.groups
 
-    can_help = not plan.is_fresh and source.draw_call is None and not prior.obstacle
+    is_one_call = all(batch.call is batches[0].call for batch in batches)
+    can_help = not plan.is_fresh and is_one_call and not prior.obstacle
     can_help = can_help and num_failed <= 0.01 * num_runs and can_emulate(choices[0])
     fit = None
     if log_weights is None or (

@@ -16,14 +16,14 @@ from ...model.describing import with_roles
 from ...sampling.target import Budget
 from ...seeding import seeded
 from ..simulators.problem import choose_targets, refuse_unsupported
-from ..simulators.running import Batch, Simulator, joined
+from ..simulators.running import Simulator, joined
 from ..simulators.tables import WithStoredData, inspect_with_table, read_table
 from .datasets import DataLayout
 from .fitting import FAMILIES, Trainer
 from .guide import AmortizedGuide
 from .layouts import choose_layout, settle
 from .queries import check_arguments
-from .source import FIRST_BLOCK, ShorterSeries, Source
+from .source import FIRST_BLOCK, ShorterSeries, Source, without_padding
 from .stages import Plan, train_guide
 
 _EXAMPLE_CALLS = 200  # drawn to see which arguments vary
@@ -119,57 +119,72 @@ def amortize(
             bound = dataclasses.replace(bound, vectorize=vectorize)
             learned, derived = choose_targets(bound, as_names(sites))
             refuse_unsupported(bound, learned)
-            others = [bound.bind(arguments, model_kwargs) for arguments in drawn if function]
+        else:
+            bound, derived = guide.joint.model, guide.derived
+            learned = list(guide.joint.space.sites)
+            _refuse_other_problem(
+                guide, model, bound.bind(drawn[0], model_kwargs), function, simulations
+            )
+        table = None if simulations is None else read_table(bound, learned, simulations)
+        others = [bound.bind(arguments, model_kwargs) for arguments in drawn if function]
+        others += [batch.call for batch in table or () if batch.call is not bound.call]
+        if guide is None:
             layout = choose_layout(bound, learned, others, encoder, share)
+            layout = layout if function else _with_lengths(bound, layout, can_run=table is None)
             _refuse_unannounced_gaps(bound, layout)
         else:
-            bound, layout, derived = guide.joint.model, guide.datasets, guide.derived
-            learned = list(guide.joint.space.sites)
-            _refuse_other_problem(guide, model, bound.bind(drawn[0], model_kwargs), function)
+            layout = guide.datasets
+            for call in others:
+                check_arguments(bound, layout, call)
 
-        simulator = Simulator(bound, learned, allows_others=bool(sites) or guide is not None)
+        recorded = layout.covariates + layout.extras if function else []
+        simulator = Simulator(bound, learned, bool(sites) or guide is not None, recorded)
         simulator.claim(resources, "amortize", seed)
         draw_call = (lambda: bound.bind(draw_arguments(), model_kwargs)) if function else None
-        if guide is None and not function:
-            layout = _with_lengths(bound, layout, can_run=simulations is None)
         if layout.kind == "series" and layout.sizes_vary and not function:
             draw_call = ShorterSeries(bound, layout)
-        kept = [] if guide is None or folder or simulations is not None else guide.batches
+        kept = [] if guide is None or folder or table else guide.batches
         source = Source(simulator, draw_call, resources, seed, kept)
-
-        is_stored = isinstance(bound.function, WithStoredData)
-        is_costly = is_stored or not simulator.runner.is_cheap
-        is_fixed = bool(total or folder or kept) or simulations is not None
+        is_costly = isinstance(bound.function, WithStoredData) or not simulator.runner.is_cheap
+        is_fixed = bool(total or folder or kept or table)
         is_fresh = not is_fixed and not is_costly
-        if simulations is not None:
-            source.batches = [Batch(bound.call, read_table(bound, learned, simulations))]
-        elif is_stored and (total or not kept):
-            raise ValueError("the guide has no simulator; pass its table as simulations=")
-        elif guide is not None and not is_fixed and bound.allowance is not None:
-            raise ValueError(
-                "a loaded guide holds no simulations; pass folder=, simulations= or "
-                "num_simulations="
-            )
+        if table:
+            source.batches, trimmed = without_padding(table, layout)
+            layout = layout if guide else trimmed
         else:
-            size = sum(bound.example[name].numel() for name in layout.shapes)
-            usual = min(max(2**23 // size, 4096), 2**15) if is_fresh else _SLOW_BUDGET
-            total = total or source.num_runs or usual
+            _refuse_without_runs(bound, total, is_fixed)
+            total = total or source.num_runs or (_pool_size(bound) if is_fresh else _SLOW_BUDGET)
             source.extend_to(min(total, FIRST_BLOCK))
         layouts = [layout]
-        if guide is None and draw_call is None:
+        if guide is None and not others and not layout.sizes_vary:
             layouts = settle(bound, layout, encoder, joined(source.batches), learned)
-        if is_stored and encoder is None and layout.in_steps:  # a table's columns are no series
-            layouts = [DataLayout("flat", layout.shapes, missing=share)]
         source.extend_to(total or 0, None if is_fixed else budget)
 
-        allowance = source.num_runs if is_costly and is_fixed else None
-        bound = dataclasses.replace(
-            bound.with_obstacle(simulator.runner.obstacle), allowance=allowance
-        )
+        if guide is None or num_simulations or folder:
+            allowance = source.num_runs if is_costly and is_fixed else None
+            bound = dataclasses.replace(bound, allowance=allowance)
         module = encoder if isinstance(encoder, nn.Module) else None
         trainer = Trainer(budget, module=module, family=family, progress=progress)
         plan = Plan(learned, derived, layouts, is_fresh, steps, encoder is None)
-        return train_guide(bound, source, plan, trainer, proposal, simulations is not None, guide)
+        bound = bound.with_obstacle(simulator.runner.obstacle)
+        return train_guide(bound, source, plan, trainer, proposal, table is not None, guide)
+
+
+def _pool_size(model: BoundModel) -> int:
+    """How many fresh simulations are made at a time."""
+    size = sum(model.example[name].numel() for name in model.structure.names("observed"))
+    return min(max(2**23 // size, 4096), 2**15)
+
+
+def _refuse_without_runs(model: BoundModel, total: int | None, is_fixed: bool) -> None:
+    is_stored = isinstance(model.function, WithStoredData)
+    if is_stored and total:
+        raise ValueError("num_simulations needs a simulator, but the model is only a prior")
+    if not is_fixed and model.allowance is not None:
+        raise ValueError(
+            "the guide holds no simulations, as it was loaded or had a proposal; pass simulations="
+            + ", folder= or num_simulations=" * (not is_stored)
+        )
 
 
 def _share_missing(missing: Any) -> float | None:
@@ -217,7 +232,7 @@ def _refuse_unannounced_gaps(model: BoundModel, layout: DataLayout) -> None:
 
 
 def _refuse_other_problem(
-    guide: AmortizedGuide, model: Model, call: Call, function: Callable[[], Any] | None
+    guide: AmortizedGuide, model: Model, call: Call, function: Callable[[], Any] | None, table: Any
 ) -> None:
     trained, layout = guide.joint.model, guide.datasets
     own = trained.function
@@ -225,5 +240,5 @@ def _refuse_other_problem(
         raise ValueError("guide was trained on another model; load it with this one as model=")
     check_arguments(trained, layout, call)
     varies = layout.extras or (layout.kind == "set" and layout.sizes_vary)
-    if varies and function is None:
+    if varies and function is None and table is None:
         raise ValueError("guide was trained on drawn arguments; pass the function that draws them")

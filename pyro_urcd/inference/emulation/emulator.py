@@ -46,6 +46,7 @@ class Emulator(nn.Module):
     def calibrate(self, inputs: Tensor, cells: Cells, is_seen: Tensor, correlates: bool) -> None:
         """Fit each member's regression to the rows that it `is_seen` `(members, n)` by."""
         self.standardize.calibrate(inputs)
+        self.correlates = correlates
         features, values = self.features(inputs), _spread_over_cells(cells)
         fits = [
             _regression(thin(features[own], 4000), thin(values[own], 4000), correlates)
@@ -71,14 +72,18 @@ class Emulator(nn.Module):
     def log_prob(self, laws: Mixtures, cells: Cells) -> Tensor:
         """Up to the transforms' Jacobian, which is the same for all inputs."""
         residuals = (cells.values - laws.trend).to(laws.loc.dtype)
-        whitened = (residuals.flatten(1, -2) @ self.whitening.to(residuals)).view_as(residuals)
+        base = self.whitening.diagonal(dim1=1, dim2=2).to(residuals)
+        base = base.reshape(self.members, *[1] * (residuals.dim() - 2), -1)
+        if self.correlates:
+            whitened = (residuals.flatten(1, -2) @ self.whitening.to(base)).view_as(residuals)
+        else:
+            whitened = residuals * base
         offsets = whitened.unsqueeze(-2) - laws.loc
         if self.components.diagonal:
             z, precision = offsets / laws.spread, 1 / laws.spread
         else:
             z, precision = whiten(offsets, laws.spread), laws.spread.diagonal(dim1=-2, dim2=-1)
-        base = self.whitening.diagonal(dim1=1, dim2=2).to(z)
-        precision = precision * base.reshape(self.members, *[1] * (z.dim() - 2), -1)
+        precision = precision * base.unsqueeze(-2)
         terms = torch.addcmul(precision.log() - LOG_SQRT_2PI, z, z, value=-0.5)
         if len(index := self.discrete):
             reach = (own[..., None, index].to(z.dtype) for own in cells[1:])
@@ -132,15 +137,13 @@ def _regression(
     residuals = ((residuals - median) / spread).clamp(-8, 8)
     centre, (count, size) = median + spread * residuals.mean(0), residuals.shape
     deviation, identity = residuals.std(0).clamp(min=1e-3), torch.eye(size).to(values)
-    correlation = residuals.T.corrcoef().reshape(size, size).nan_to_num(0)
-    noise = size * (size - 1) / count / ((correlation - identity).square().sum() + 1e-12)
-    correlation = torch.lerp(
-        correlation, identity, noise.square().clamp(1e-7 if correlates else 1, 1)
-    )
-    factor = (spread * deviation).unsqueeze(1) * torch.linalg.cholesky(
-        correlation + 1e-9 * identity
-    )
-    return trend.weight.to(features), centre.unsqueeze(0), invert_lower(factor).T
+    whitening = identity
+    if correlates:
+        correlation = residuals.T.corrcoef().reshape(size, size).nan_to_num(0)
+        noise = size * (size - 1) / count / ((correlation - identity).square().sum() + 1e-12)
+        correlation = torch.lerp(correlation, identity, noise.square().clamp(1e-7, 1))
+        whitening = invert_lower(torch.linalg.cholesky(correlation + 1e-9 * identity))
+    return trend.weight.to(features), centre.unsqueeze(0), (whitening / (spread * deviation)).T
 
 
 def _log_mass(

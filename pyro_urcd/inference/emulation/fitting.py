@@ -14,6 +14,7 @@ from .columns import Columns
 from .emulator import Emulator
 
 MAX_CORRELATED = 12  # columns, up to which correlations move with the inputs
+_MAX_WHITENED = 256  # columns, up to which the regression has correlations
 _MAX_VALIDATION = 2000  # rows for each member
 
 
@@ -72,7 +73,7 @@ def fit_emulator(
     emulator, cells = Emulator(columns, components, network).to(device), columns.encode(rows.values)
     is_seen, near = rows.folds != torch.arange(members, device=device).unsqueeze(1), rows.is_near
     # A regression's misfit looks like correlation, which a diagonal network could not undo.
-    correlates = recipe.diagonal or not diagonal or not recipe.steps
+    correlates = (recipe.diagonal or not diagonal or not recipe.steps) and size <= _MAX_WHITENED
     emulator.calibrate(rows.inputs[near], cells.take(near), is_seen[:, near], correlates)
     features = emulator.features(rows.inputs)
     held = min(int((~is_seen & near).sum(1).min()), _MAX_VALIDATION)

@@ -1,6 +1,7 @@
 """One data set, and the simulator that is to explain it."""
 
 import dataclasses
+from collections.abc import Mapping
 
 from torch import Tensor, nn
 
@@ -25,12 +26,14 @@ class Study:
 
     Attributes:
         layouts: The ways in which the data may be read; the first is for a learned likelihood.
+        is_declared: Whether the model or the user says that the data are a set.
     """
 
     def __init__(
         self,
         model: Model,
         call: Call,
+        roles: Mapping[str, str],
         sites: list[str],
         encoder: Encoding,
         vectorize: bool,
@@ -38,7 +41,7 @@ class Study:
     ) -> None:
         if total < _LEAST_RUNS:
             raise ValueError(f"num_simulations must be at least {_LEAST_RUNS}, got {total}")
-        bound = dataclasses.replace(BoundModel.inspect(model, call), vectorize=vectorize)
+        bound = dataclasses.replace(BoundModel.inspect(model, call, roles), vectorize=vectorize)
         structure, latents = bound.structure, parameters_in(bound.structure)
         chosen, self.derived = choose_targets(bound, sites)
         # A deterministic site that cannot be computed cheaply is left to `amortize`.
@@ -58,6 +61,7 @@ class Study:
             raise ValueError(self.prior.obstacle or f"the prior of {learned} has no density")
         layout = choose_layout(self.model, learned, [], encoder, None)
         self.layouts = [layout._replace(min_rows=layout.max_rows)]
+        self.is_declared = layout.kind == "set"
         given = [call.originals.get(name, value) for name, value in call.values.items()]
         args, kwargs = given[: call.num_positional], list(zip(call.values, given, strict=True))
         self.query = read_query(
@@ -74,7 +78,6 @@ class Study:
     def settle(self, values: Values) -> None:
         """Choose the layouts, in the light of the first runs."""
         targets = list(self.joint.space.sites)
-        self.is_declared = self.layouts[0].kind == "set"
         layouts = settle(self.model, self.layouts[0], self.encoder, values, targets)
         self.layouts = []
         for layout in layouts:

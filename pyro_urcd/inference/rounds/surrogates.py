@@ -22,7 +22,8 @@ from ..emulation.likelihood import MEMBERS, LearnedLikelihood, Runs
 from ..emulation.stacking import match_losses
 from .study import Study
 
-_SHORT, _MAX_FLAT, _MAX_ROWS = 32, 256, 256  # numbers in a row, in flat data; rows in a set
+_SHORT, _MAX_FLAT, _MAX_ROWS = 32, 1024, 256  # numbers in a row, in flat data; rows in a set
+_MAX_MIXED = 64  # numbers in a row, beyond which one component would take all the runs
 _LEFT_OUT = 1e-3  # share of the network's posterior that the next round may skip
 
 
@@ -48,7 +49,7 @@ def likelihood_suits(study: Study) -> bool | None:
     if layout.is_own:
         return False
     if layout.kind == "set":
-        if rows > _MAX_ROWS or columns > _MAX_FLAT or layout.missing is not None:
+        if rows > _MAX_ROWS or columns > _MAX_MIXED or layout.missing is not None:
             return False
         is_sure = study.is_declared and columns <= _SHORT and not study.has_shared_noise
     else:
@@ -94,6 +95,8 @@ def learn_likelihood(
     ]
     if is_last:  # strong decay leaves the noise nearly one shape throughout
         recipes += [Recipe(1, 200, 2.0, 1.0, diagonal=True), Recipe(3, 600, 100.0, 2.0, is_wide)]
+    if runs.data.shape[2] > _MAX_MIXED:
+        recipes = [own._replace(batch_size=64) for own in recipes if own.components == 1]
     return LearnedLikelihood(runs, observed, recipes, groups, budget)
 
 

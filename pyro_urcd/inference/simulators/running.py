@@ -34,11 +34,18 @@ class Simulator:
 
     Args:
         allows_others: Whether runs may draw latents that the structure lacks, as noise.
+        arguments: Those that vary, and are recorded with each run.
     """
 
-    def __init__(self, model: BoundModel, targets: list[str], allows_others: bool) -> None:
+    def __init__(
+        self,
+        model: BoundModel,
+        targets: list[str],
+        allows_others: bool,
+        arguments: Sequence[str] = (),
+    ) -> None:
         self.model, self.targets = model, targets
-        self.run = functools.partial(_simulate, model, targets, allows_others)
+        self.run = functools.partial(_simulate, model, targets, allows_others, arguments)
         with self.model.running():
             code = [model.function, model.call.values]
             run = functools.partial(self.run, model.call)
@@ -89,7 +96,12 @@ class Simulator:
 
 
 def _simulate(
-    model: BoundModel, targets: list[str], allows_others: bool, call: Call, given: Values
+    model: BoundModel,
+    targets: list[str],
+    allows_others: bool,
+    arguments: Sequence[str],
+    call: Call,
+    given: Values,
 ) -> Values:
     structure = model.structure
     # Under `obs_mask=` the model goes on with a blend of two sites, so that is what is simulated.
@@ -107,7 +119,8 @@ def _simulate(
     if unseen := [name for name in run.factors if name not in structure.sites]:
         raise ValueError(f"the factors {unseen} weight some runs, which simulating would ignore")
     data = {name: as_floats(run.values[source]) for name, source in sources.items()}
-    return {name: run.values[name] for name in targets} | data
+    inputs = {name: torch.as_tensor(call.values[name]) for name in arguments}
+    return inputs | {name: run.values[name] for name in targets} | data
 
 
 def as_floats(value: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import pyro
@@ -18,7 +18,7 @@ from ...model.call import Call, Model, parameters_of
 from ...model.handler import fitted_to, support_of
 from ...transport.line import sort
 from .prior import Prior
-from .running import as_floats
+from .running import Batch, as_floats, joined
 
 _NUM_REFERENCE = 10_000
 _FALSE_ALARMS, _LEAST_DISTANCE = 1e-6, 0.03  # between distribution functions
@@ -70,25 +70,51 @@ def _names_in(table: Any) -> list[str]:
     return list(names or table)
 
 
-def read_table(model: BoundModel, targets: list[str], table: Any) -> Values:
-    """The targets and the observed sites, as the model's own runs would give them."""
+def read_table(model: BoundModel, targets: list[str], table: Any) -> list[Batch]:
+    """The table as the model's own runs would give it. Columns may also hold its arguments."""
+    values, arguments = _site_columns(model, targets, table), _argument_columns(model, table)
+    if len(sizes := {len(value) for value in (values | arguments).values()}) > 1:
+        raise ValueError(f"simulations must have as many draws of each site, got {sorted(sizes)}")
+    if not arguments:
+        return [Batch(model.call, values)]
+    return [
+        Batch(
+            model.call.with_values({name: own[run] for name, own in arguments.items()}),
+            {name: own[run : run + 1] for name, own in (values | arguments).items()},
+        )
+        for run in range(sizes.pop())
+    ]
+
+
+def _argument_columns(model: BoundModel, table: Any) -> Values:
+    structure, columns = model.structure, {}
+    for name in model.call.values.keys() & _names_in(table) - structure.sites.keys():
+        if structure.arguments[name].role != "observed":
+            like = torch.as_tensor(model.call.values[name])
+            columns[name] = _column(name, structure.ordered(name, table[name]), like)
+    return columns
+
+
+def _column(name: str, column: Any, like: Tensor) -> Tensor:
+    title = f"simulations[{name!r}]"
+    given = as_numbers(title, column).detach()
+    if not given.dim() or (value := fitted_to(given, (len(given), *like.shape))) is None:
+        raise ValueError(
+            f"{title} must have shape (n, *{tuple(like.shape)}), got {tuple(given.shape)}"
+        )
+    return value.to(like.device, like.dtype if like.is_floating_point() else None)
+
+
+def _site_columns(model: BoundModel, targets: list[str], table: Any) -> Values:
     structure, columns, draws = model.structure, _names_in(table), {}
     for name in [*targets, *structure.names("observed")]:
         source = structure.imputed().get(name, name)
         source = source if source in columns else name
         if source not in columns:
             raise ValueError(f"simulations lacks the site {name!r}; use sites= to infer only some")
-        title, like = f"simulations[{name!r}]", model.example[name]
-        given = as_numbers(title, structure.ordered(structure.sites[name].holder, table[source]))
-        value = fitted_to(given.detach(), (len(given), *like.shape)) if given.dim() else None
-        if value is None:
-            raise ValueError(
-                f"{title} must have shape (n, *{tuple(like.shape)}), got {tuple(given.shape)}"
-            )
-        value = value.to(like.device, like.dtype if like.is_floating_point() else None)
+        column = structure.ordered(structure.sites[name].holder, table[source])
+        value = _column(name, column, model.example[name])
         draws[name] = value if name in targets else as_floats(value)
-    if len(sizes := {len(value) for value in draws.values()}) > 1:
-        raise ValueError(f"simulations must have as many draws of each site, got {sorted(sizes)}")
     return draws
 
 
@@ -104,7 +130,17 @@ def outside_support(model: BoundModel, values: Values, names: Collection[str]) -
     return flags
 
 
-def refuse_unless_from_prior(prior: Prior, values: Values) -> None:
+def _reads_arguments(prior: Prior, batches: Sequence[Batch]) -> bool:
+    """Whether the prior may differ from run to run."""
+    structure = prior.model.structure
+    names = {*prior.names, *structure.ancestors(prior.names)}
+    return any(set(structure.sites[name].arguments) & batches[0].values.keys() for name in names)
+
+
+def refuse_unless_from_prior(prior: Prior, batches: Sequence[Batch]) -> None:
+    if _reads_arguments(prior, batches):
+        return
+    values = joined(batches, prior.names)
     if outside_support(prior.model, values, prior.names).any():
         raise ValueError(
             f"simulations has values of {prior.names} outside the prior's support; if they were "
@@ -117,17 +153,19 @@ def refuse_unless_from_prior(prior: Prior, values: Values) -> None:
         )
 
 
-def proposal_log_weights(prior: Prior, values: Values, proposal: Any) -> tuple[Tensor, float]:
+def proposal_log_weights(
+    prior: Prior, batches: Sequence[Batch], proposal: Any
+) -> tuple[Tensor, float]:
     """Each draw's log-ratio of prior to proposal, and the share of the prior that they miss."""
-    if prior.obstacle or not prior.is_scored:
-        reason = prior.obstacle or "sites must be latents, with all that their prior depends on"
+    if prior.obstacle or not prior.is_scored or _reads_arguments(prior, batches):
+        reason = prior.obstacle or "sites must hold all that it depends on, and only latents"
         raise ValueError(f"proposal needs the density of the prior: {reason}")
     law = _Proposal(proposal, prior)
-    latents = {name: values[name] for name in prior.names}
+    latents = joined(batches, prior.names)
     if found := _difference(latents, law.draw()):
         raise ValueError(f"simulations are not draws of proposal: {found}")
     log_weights = (prior.score(latents) - law.score(latents)).nan_to_num(*[-math.inf] * 3)
-    log_weights[outside_support(prior.model, values, prior.names)] = -math.inf
+    log_weights[outside_support(prior.model, latents, prior.names)] = -math.inf
     fresh = prior.draw(_NUM_REFERENCE)
     is_missed = prior.score(fresh) - law.score(fresh) > log_weights.max() + 0.1
     return log_weights, float(is_missed.double().mean())
