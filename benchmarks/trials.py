@@ -76,14 +76,14 @@ class Diffusion:
 def exact_moments(task, x, draws):
     """By importance sampling, from a wide Student's t that is refitted until it suits."""
     mean, covariance = draws.double().mean(0), draws.double().T.cov()
-    for _ in range(8):
+    for count in (2000, 2000, 2000, 6000, 6000, 20_000):
         proposal = dist.MultivariateStudentT(5.0, mean, torch.linalg.cholesky(1.5 * covariance))
-        points = proposal.sample((2000,))
+        points = proposal.sample((count,))
         points = points[task.prior.support.check(points)]
         weights = (task.log_likelihood(points, x.double()) - proposal.log_prob(points)).softmax(0)
         size, mean = 1 / weights.square().sum(), weights @ points
         covariance = torch.lerp(covariance, points.T.cov(aweights=weights), size / (size + 10))
-        if size > 400:
+        if size > 1000:
             return mean, points.T.cov(aweights=weights).diag().sqrt()
     raise RuntimeError(f"the reference has an effective size of only {size:.0f}")
 

@@ -39,7 +39,7 @@ class DataLayout(NamedTuple):
     sizes_vary: bool = False
     missing: float | None = None
     is_own: bool = False
-    quantiles: int = 45
+    quantiles: int = 33
 
     @property
     def num_observed(self) -> int:
