@@ -188,6 +188,16 @@ def test_censored_times():
     assert [draws.mean(), draws.std()] == pytest.approx([exact.mean(), exact.std()], abs=0.07)
 
 
+def test_simulated_rows_of_nan_are_pointed_out():
+    def model(x):
+        times = mu() + torch.randn(10)
+        with pyro.plate("rows", 10):
+            pyro.deterministic("x", times.where(times < 1, NAN))
+
+    with pytest.warns(UserWarning, match="left out"), pytest.warns(UserWarning, match="timeouts"):
+        amortize(model, torch.zeros(10), steps=1)
+
+
 def test_ties_from_rounding_are_not_unusual():
     guide = amortize(with_masked_simulator, torch.zeros(6), torch.ones(6).bool(), steps=50)
     post = guide.posterior([1.0, 2, 0, 1], [True] * 4)

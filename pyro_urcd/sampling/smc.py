@@ -35,11 +35,14 @@ class Population(NamedTuple):
 
 
 def anneal(
-    target: LogDensity, start: Proposal, count: int, size: int, budget: Budget
+    target: LogDensity, start: Proposal, count: int, size: int | None, budget: Budget
 ) -> tuple[Tensor, bool]:
-    """`size` draws of the target, to which `count` particles are carried from `start`.
+    """Draws of the target, to which `count` particles are carried from `start`.
 
     Also returns whether they got there and mixed, which few repeats among them show.
+
+    Args:
+        size: How many draws are wanted, which are then mixed well. None gives the particles.
     """
 
     def evaluate(points: Tensor) -> Population:
@@ -50,7 +53,7 @@ def anneal(
     for left in reversed(range(_MAX_STAGES)):
         ratios = (population.target - population.start).nan_to_num(-math.inf, -math.inf, -math.inf)
         if not ratios.max() > -math.inf:
-            return population.points[resample(torch.ones_like(ratios), size)], False
+            return population.points[resample(torch.ones_like(ratios), size or count)], False
         rise = _rise(ratios, 1 - power)
         is_last = rise == 1 - power
         if is_forced := not is_last and (not left or budget.is_spent()):
@@ -61,13 +64,13 @@ def anneal(
         population = _moved(population, mixture, evaluate, power, _BRIEF, budget)
         if is_last:
             break
-    for wanted in (max(size // 2, count), size) if size > count else ():
+    for wanted in (max(size // 2, count), max(size, count)) if size else ():
         known = len(population.points)
         mixture = fit_mixture(population.points, population.start.new_zeros(known), 32, 25)
         population = population.take(torch.randperm(wanted) % known)
         population = _moved(population, mixture, evaluate, 1, _THOROUGH, budget)
     points = population.points[:size]
-    return points, not is_forced and len(points.unique(dim=0)) > 0.9 * size
+    return points, not is_forced and len(points.unique(dim=0)) > 0.9 * len(points)
 
 
 def _rise(ratios: Tensor, most: float) -> float:

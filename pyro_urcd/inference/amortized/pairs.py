@@ -1,5 +1,6 @@
 """Simulated training pairs for an amortized guide."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -63,6 +64,17 @@ def refuse_too_few(count: int, total: int) -> None:
             f"only {count} of {total} simulations gave finite data, and at least {LEAST_VALID} "
             "are needed; narrow the prior to where the model does not overflow. If NaN in its "
             "data means a gap, pass missing="
+        )
+
+
+def warn_of_absent_rows(data: Data, stacklevel: int) -> None:
+    """Absent rows at the end of a set are padding. Others were NaN."""
+    is_absent = data.present[:, 1:] > data.present[:, :-1]
+    if is_absent.sum() > 0.01 * data.present.sum():
+        warnings.warn(
+            "some simulated rows are NaN, and are taken to be missing at random. If they are "
+            "timeouts or censored, give them a value, such as the limit",
+            stacklevel=stacklevel,
         )
 
 

@@ -58,7 +58,7 @@ class Source:
         return min(_DRAWS_PER_CALL, max(size // 1000, 1))
 
     def extend_to(self, total: int, budget: Budget | None = None) -> None:
-        """Keep this many runs; or fewer, if they would take more than half of the `budget`."""
+        """Keep this many runs; or fewer, once 40% of the `budget` is spent."""
         while (size := total - self.num_runs) > 0:
             if budget is not None and budget.seconds_left() is not None:
                 if budget.is_spent(0.4):

@@ -19,7 +19,7 @@ from .fitting import Fit, Trainer, fixed_schedule, fresh_schedule, held_out_loss
 from .groups import find_groups
 from .guide import AmortizedGuide, can_weigh
 from .layouts import LONG
-from .pairs import LEAST_VALID, Examples, Pairs, refuse_too_few, valid_pairs
+from .pairs import LEAST_VALID, Examples, Pairs, refuse_too_few, valid_pairs, warn_of_absent_rows
 from .scaling import LatentScaling
 from .source import Source
 
@@ -203,12 +203,7 @@ def _warn(guide: AmortizedGuide, pool: Pairs, failed: int, total: int, is_guesse
         messages.append(
             f"{failed} of {total} simulations gave NaN or overflowed, and were left out"
         )
-    present = pool.data.present
-    if layout.kind == "set" and (present[:, 1:] > present[:, :-1]).float().mean() > 0.01:
-        messages.append(
-            "some simulated rows are NaN, and are taken to be missing at random. If they are "
-            "timeouts or censored, give them a value, such as the limit"
-        )
+    warn_of_absent_rows(pool.data, stacklevel=5)
     is_long = any(shape and shape[0] > LONG for shape in layout.shapes.values())
     if is_guessed and is_long and layout.kind == "flat" and guide.estimator.groups is None:
         messages.append(

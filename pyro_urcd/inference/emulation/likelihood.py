@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...data.scaling import thin
 from ...sampling.target import Budget
 from .columns import Cells
 from .emulator import Emulator
@@ -14,6 +15,7 @@ from .stacking import match_losses, stacking_weights
 
 MEMBERS = 5
 _ELEMENTS = 2**19  # in one batch of evaluations
+_MAX_ROWS = 2**21  # that training draws from
 _SUCCESS = Recipe(1, 400, 1.0, decay=0.01)
 
 
@@ -29,7 +31,7 @@ class Runs(NamedTuple):
     distances: Tensor
 
     def rows(self, values: Tensor, is_kept: Tensor) -> Rows:
-        run, row = is_kept.nonzero().T
+        run, row = thin(is_kept.nonzero(), _MAX_ROWS).T
         inputs = torch.cat([self.vectors[run], self.covariates[row]], 1)
         return Rows(inputs, values[run, row], run % MEMBERS, self.distances[run])
 

@@ -14,7 +14,7 @@ from ...sampling.gaussians import Mixture
 from ...sampling.smc import anneal
 from ...sampling.target import Budget
 from ...seeding import seeded
-from ..amortized.pairs import refuse_too_few
+from ..amortized.pairs import LEAST_VALID, refuse_too_few, warn_of_absent_rows
 from ..amortized.unusual import UNUSUAL
 from ..emulation.likelihood import LearnedLikelihood, held_out_groups
 from ..results import Posterior
@@ -98,15 +98,15 @@ class Rounds:
         device = next(iter(self.study.joint.space.example.values())).device
         if folder and (plan := folder.recall(name, device)):
             return plan
-        count, is_even, natural = max(size, _PARTICLES), None, self.study.prior.natural
-        if not number:
-            points = self.study.prior.sample(size)
+        more, is_even, natural = size if size > _PARTICLES else None, None, self.study.prior.natural
+        if not number or self._valid_runs().sum() < LEAST_VALID:
+            points = self.study.prior.sample(more or _PARTICLES)
         elif isinstance(learned := self._learn(is_last=False), Network):
             log_indicator = learned.truncation(self.study.prior.log_prob)
-            points = self._draw(log_indicator, count)[0]
+            points = self._draw(log_indicator, more)[0]
             is_even = log_indicator(self.evidence.vectors) == 0
         else:
-            points = self._draw(lambda vectors: _POWER * learned(natural(vectors)), count)[0]
+            points = self._draw(lambda vectors: _POWER * learned(natural(vectors)), more)[0]
         points = points[torch.randperm(len(points))]
         plan = {"points": points, "size": size, "is_even": is_even, "method": self.by_likelihood}
         if folder:
@@ -133,13 +133,15 @@ class Rounds:
             distances = self.region.distances(vectors)
         self.evidence = Evidence(vectors, values, distances, is_even)
 
+    def _valid_runs(self) -> Tensor:
+        return self.study.simulated(self.study.layouts[0], self.evidence.values)[1]
+
     def _learn(self, is_last: bool) -> LearnedLikelihood | Network:
         """Only the network needs truncated priors, so once the likelihood has won, it stays."""
         study, evidence = self.study, self.evidence
         runs, observed = as_runs(study, evidence)
-        is_valid = runs.data.isfinite().all(2).any(1)
-        if is_valid.sum() < 20:
-            refuse_too_few(int(is_valid.sum()), len(is_valid))
+        is_valid = self._valid_runs()
+        refuse_too_few(int(is_valid.sum()), len(is_valid))
         groups = held_out_groups(is_valid, evidence.distances, runs.data[0].numel())
         if self.by_likelihood is False:
             return learn_network(study, evidence, groups, is_last, self.budget)
@@ -154,17 +156,21 @@ class Rounds:
         return likelihood
 
     @torch.no_grad()
-    def _draw(self, log_likelihood: Callable[[Tensor], Tensor], size: int) -> tuple[Tensor, bool]:
+    def _draw(
+        self, log_likelihood: Callable[[Tensor], Tensor], size: int | None
+    ) -> tuple[Tensor, bool]:
         prior = self.study.prior
 
         def target(points: Tensor) -> Tensor:
             return prior.log_prob(points) + log_likelihood(points)
 
         start = prior if self.region is None else _Start(prior, self.region)
-        return anneal(target, start, min(max(size // 2, _PARTICLES), 2000), size, self.budget)
+        return anneal(
+            target, start, min(max((size or 0) // 2, _PARTICLES), 2 * _PARTICLES), size, self.budget
+        )
 
     def _result(self, size: int, problems: tuple[str, ...]) -> Posterior:
-        study, evidence, region = self.study, self.evidence, self.region
+        study, region = self.study, self.region
         with self.budget.share(0.9):
             learned = self._learn(is_last=True)
 
@@ -186,13 +192,19 @@ class Rounds:
             problems += (
                 f"{share:.0%} of it lies outside the last round's runs, so more are needed",
             )
-        data, is_valid = study.simulated(study.layouts[0], evidence.values)
-        order = evidence.distances.where(is_valid, math.inf).argsort(stable=True)
-        count = min(max(int((evidence.distances <= _FAR).sum()), 200), int(is_valid.sum()), 4000)
-        if study.is_unusual(data.take(order[:count][torch.randperm(count)])):
-            problems = (UNUSUAL, *problems)
+        problems = (UNUSUAL,) * self._is_unusual() + problems
         latents: Values = study.joint.decode(points)[0]
         samples = latents | study.joint.derive(latents, study.derived)
         return Posterior(
             samples, study.query.data, study.model.structure, study.model, method, problems
         )
+
+    def _is_unusual(self) -> bool:
+        """Whether the observed data are unlike those of the runs near the posterior."""
+        layout, distances = self.study.layouts[0], self.evidence.distances
+        data, is_valid = self.study.simulated(layout, self.evidence.values)
+        count = min(max(int((distances <= _FAR).sum()), 200), int(is_valid.sum()), 4000)
+        near = distances.where(is_valid, math.inf).argsort(stable=True)[:count]
+        raw = layout.data(self.study.model.call, self.evidence.values)
+        warn_of_absent_rows(raw.take(near), stacklevel=6)
+        return self.study.is_unusual(data.take(near[torch.randperm(count)]))
