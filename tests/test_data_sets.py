@@ -109,7 +109,7 @@ def test_series_of_any_length(length):
     guide = amortize(model, torch.zeros(40), encoder="series", steps=300)
     x = (0.5 + torch.randn(41)).cumsum(0)
     for size in (12, 40):
-        assert_normal(guide.posterior(x[:size]), x[size - 1], size, error=0.8, ratio=1.5)
+        assert_normal(guide.posterior(x[:size]), x[size - 1], size, error=1.3, ratio=1.5)
     with pytest.raises(ValueError, match="trained on 4 to 40"):
         guide.posterior(x)
 

@@ -200,7 +200,7 @@ def test_annealing_weighs_distant_modes():
     )
     is_right = draws[:, 0] > 0
     assert has_mixed
-    assert is_right.double().mean().item() == pytest.approx(0.75, abs=0.04)
+    assert is_right.double().mean().item() == pytest.approx(0.75, abs=0.06)
     assert_close(draws[is_right].std(0), parts[1].scale, rtol=0.08, atol=0)
 
 

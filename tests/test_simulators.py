@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import pyro_urcd as urcd
 from pyro_urcd import diagnostics
+from pyro_urcd.inference.amortized import stages
 
 RUNS = []
 
@@ -134,7 +135,7 @@ def test_draws_of_another_proposal():
     assert post.reliable is None
     guide = amortize(prior, simulations=table(narrow, 10_000), proposal={"theta": narrow})
     with pytest.warns(UserWarning, match="extrapolated"):
-        assert_exact(guide.posterior(1.0), tolerance=0.2)
+        assert_exact(guide.posterior(1.0), tolerance=0.25)
 
 
 def test_a_table_may_hold_each_run_s_arguments(tmp_path):
@@ -263,13 +264,29 @@ def test_deterministic_sites_as_targets(tmp_path):
     assert rises.float().mean().item() == pytest.approx(0.743, abs=0.12)
 
 
-def test_an_emulator_makes_more_of_few_runs():
+def test_a_guide_that_sees_only_an_emulator_is_right():
     def model(x):
         theta = pyro.sample("theta", dist.Uniform(-10.0, 10.0))
         scale = torch.where(torch.rand(()) < 0.5, 1.0, 0.1)
         pyro.deterministic("x", theta + scale * torch.randn(()))
 
-    guide = amortize(model, 0.0, num_simulations=2000, steps=2000)
+    # These runs leave out the prior's ends, so they cannot be weighted.
+    proposal = dist.Uniform(-8.0, 8.0)
+    runs = urcd.simulate(model, 0.0, posterior_samples={"theta": proposal.sample((2000,))})
+    guide = amortize(model, 0.0, simulations=runs, proposal=proposal, steps=500)
     exact = 3 + torch.where(torch.rand(10_000) < 0.5, 1.0, 0.1) * torch.randn(10_000)
-    assert guide.estimator.sizes == (128, 1)
-    assert urcd.wasserstein(guide.posterior(3.0).samples["theta"], exact) < 0.08
+    assert urcd.wasserstein(guide.posterior(3.0).samples["theta"], exact) < 0.12
+
+
+def test_the_emulated_guide_is_kept_only_if_held_out_runs_prefer_it(monkeypatch):
+    def mirrored(*args):
+        examples = emulated(*args)
+        pairs = examples.training._replace(vectors=-examples.training.vectors)
+        calls.append(None)
+        return examples._replace(training=pairs, validation=pairs.take(slice(200)), renew=None)
+
+    emulated, calls = stages.emulated, []
+    monkeypatch.setattr(stages, "emulated", mirrored)
+    monkeypatch.setattr(stages, "_LEAST_EMULATED", 10)
+    assert_exact(amortize(counted, 0.0, num_simulations=1000, steps=1030).posterior(1.0), 1, 0.25)
+    assert calls

@@ -23,6 +23,7 @@ from .workers import Chunk, Failure, have_own_processes, keyed, run_each, spread
 
 _CHUNK_ELEMENTS = 2**21  # in a vectorised chunk's largest tensor
 _SEQUENTIAL_CHUNK = 16
+_PIECE = 512
 _MAX_TRIES = 10
 Result = TypeVar("Result")
 
@@ -268,6 +269,14 @@ class Runner:
                 if not left and (self.failures == "raise" or not is_numerical(error)):
                     reason = f"some draws failed under torch.vmap: {_first_line(error)}"
                     raise _NotVectorizable(reason) from error
+        if self.vectorized and chunk.size > _PIECE:  # a rare failure slows down only its own piece
+            whole = None
+            for start in range(0, chunk.size, _PIECE):
+                part = slice(start, min(start + _PIECE, chunk.size))
+                inputs = {name: value[part] for name, value in chunk.inputs.items()}
+                draws = self._run(chunk._replace(size=part.stop - start, inputs=inputs))
+                whole = _insert(whole, draws, part, chunk.size)
+            return whole or {}
         return run_each(self._with_policy(chunk.run), chunk.inputs, chunk.size)
 
     def _with_policy(self, run: Run) -> Run:

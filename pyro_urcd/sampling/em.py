@@ -19,13 +19,16 @@ def _factorize(covariance: Tensor) -> Tensor:
     return torch.linalg.cholesky(covariance.double() + ridge.diag_embed())
 
 
-def _maximize(points: Tensor, shares: Tensor, prior_mass: float) -> tuple[Tensor, Tensor, Tensor]:
+def _maximize(
+    points: Tensor, shares: Tensor, prior_mass: float, roundness: float
+) -> tuple[Tensor, Tensor, Tensor]:
     """Masses, means and factors. A `prior_mass` of the usual spread prevents collapse."""
     mass = shares.sum(1) + 1e-9
     loc = shares @ points / mass.unsqueeze(1)
     offsets = points - loc.unsqueeze(1)
     scatter = (offsets * shares.unsqueeze(-1)).mT @ offsets
     usual = (scatter.sum(0).diag().mean() + 1e-6) * torch.eye(points.shape[1]).to(points)
+    usual = torch.lerp(scatter.sum(0), usual, roundness)
     return (
         mass,
         loc,
@@ -34,9 +37,18 @@ def _maximize(points: Tensor, shares: Tensor, prior_mass: float) -> tuple[Tensor
 
 
 def fit_mixture(
-    points: Tensor, log_weights: Tensor, most: int = 12, iterations: int = 12
+    points: Tensor,
+    log_weights: Tensor,
+    most: int = 12,
+    iterations: int = 12,
+    roundness: float = 1.0,
 ) -> Mixture:
-    """Expectation-maximisation, with as many components as the effective sample supports."""
+    """Expectation-maximisation, with as many components as the effective sample supports.
+
+    Args:
+        roundness: Components shrink towards the shape of all points (1), which widens them for
+            importance weights, or towards their own mean shape (0), which suits distant modes.
+    """
     ess, size = effective_size(log_weights), points.shape[1]
     kept, counts = resample(
         log_weights.softmax(0), int(min(4 * ess + 20, max(8000, 4 * size**2)))
@@ -54,13 +66,13 @@ def fit_mixture(
         labels = k_means(z, count, iterations=3)[1]
     shares = torch.nn.functional.one_hot(labels, count).T * weights.float()
     prior_mass = (size + 2) / ess * (1 if size > HIGH_DIMENSION else 0.2)
-    mass, loc, factors = _maximize(z, shares, prior_mass)
+    mass, loc, factors = _maximize(z, shares, prior_mass, roundness)
     for _ in range(iterations if count > 1 else 0):
         whitened = (z - loc.unsqueeze(1)) @ invert_lower(factors).mT
         heights = mass.log() - factors.diagonal(dim1=1, dim2=2).log().sum(1)
         scores = heights.unsqueeze(1) - 0.5 * whitened.square_() @ z.new_ones(size)
         shares = (scores - scores.amax(0)).clamp_(min=-30).softmax(0) * weights.float()
-        mass, loc, factors = _maximize(z, shares, prior_mass)
+        mass, loc, factors = _maximize(z, shares, prior_mass, roundness)
     means, factors = centre + loc.double() @ frame.T, frame @ factors.double()
     return Mixture.of(list(map(Gaussian.from_factor, means, factors)), mass.log())
 

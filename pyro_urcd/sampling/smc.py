@@ -17,6 +17,7 @@ LogDensity = Callable[[Tensor], Tensor]
 
 _MAX_STAGES, _MAX_SWEEPS = 60, 60
 _BRIEF, _THOROUGH = 0.7, 3  # how often particles are renewed: on the way, and at the end
+_ROUNDNESS = 1e-3
 _KEPT_SHARE = 0.3  # of the effective size, at each rise of the power
 
 
@@ -59,14 +60,17 @@ def anneal(
         if is_forced := not is_last and (not left or budget.is_spent()):
             rise, is_last = 1 - power, True
         power = 1 if is_last else power + rise
-        mixture = fit_mixture(population.points, rise * ratios, 16)
+        mixture = fit_mixture(population.points, rise * ratios, 16, roundness=_ROUNDNESS)
         population = population.take(resample((rise * ratios).softmax(0), count))
         population = _moved(population, mixture, evaluate, power, _BRIEF, budget)
         if is_last:
             break
-    for wanted in (max(size // 2, count), max(size, count)) if size else ():
+    # Each new fit lets more particles cross to a mode that has too few.
+    for wanted in (count, max(size // 2, count), max(size, count)) if size else ():
         known = len(population.points)
-        mixture = fit_mixture(population.points, population.start.new_zeros(known), 32, 25)
+        mixture = fit_mixture(
+            population.points, population.start.new_zeros(known), 32, 25, _ROUNDNESS
+        )
         population = population.take(torch.randperm(wanted) % known)
         population = _moved(population, mixture, evaluate, 1, _THOROUGH, budget)
     points = population.points[:size]

@@ -29,7 +29,7 @@ def can_emulate(examples: Examples) -> bool:
 def emulated(
     examples: Examples, prior: Prior, scaling: LatentScaling, steps: int, budget: Budget
 ) -> Examples:
-    """Pairs from the prior and the better of two emulators, which see no held-out pair."""
+    """Pairs from the prior and the best of three emulators, which see no held-out pair."""
     layout, pairs = examples.layout, examples.training
     table = pairs.data.rows.mT if layout.kind == "flat" else pairs.data.rows
     size, length = table.shape[:2]
@@ -47,17 +47,21 @@ def emulated(
     rows = Rows(inputs(pairs.vectors, runs), values[..., varies].flatten(0, 1), folds, 0.0 * folds)
     columns, decay = rows.columns(), min(300 / len(folds), 0.2)
     steps = max(min(steps, len(folds) // 4), 20)
-    recipes = [Recipe(count, steps, 1, decay, width=48, batch_size=256) for count in (1, 6)]
+    recipes = [
+        Recipe(1, 0, 1),
+        *(Recipe(k, steps, 1, decay, width=48, batch_size=256) for k in (1, 6)),
+    ]
 
     def fit(recipe: Recipe, time_share: float) -> tuple[Emulator, float]:
         left = budget.seconds_left()
         return fit_emulator(rows, columns, recipe, _MEMBERS, left and time_share * left)
 
-    margin = 0.05 * (1 + rows.values.shape[1])  # a mixture starts faster, but errs more in the end
-    trials = {own: fit(own._replace(steps=steps // 5), 0.05)[1] for own in recipes}
-    emulator = fit(min(recipes, key=lambda own: trials[own] + margin * (own.components > 1)), 0.3)[
-        0
-    ]
+    # A richer law must be clearly better: a regression extrapolates best, and a mixture starts
+    # faster than it ends.
+    margins = [own * (1 + rows.values.shape[1]) for own in (0, 0.01, 0.06)]
+    trials = [fit(own._replace(steps=own.steps // 5), 0.05)[1] for own in recipes]
+    best = min(range(len(recipes)), key=lambda index: trials[index] + margins[index])
+    emulator = fit(recipes[best], 0.3)[0]
 
     def renew() -> Pairs:
         vectors, runs = scaling(prior.sample(_POOL)), torch.randint(size, (_POOL,))
