@@ -77,7 +77,10 @@ def test_long_vectors_are_never_flat_in_silence():
         pyro.sample("x", dist.Normal(mu() * torch.linspace(-1, 1, 100), 1.0), obs=x)
 
     x = 0.5 + stats.norm.ppf((np.arange(200) + 0.5) / 200)
-    assert_normal(amortize(independent, x, num_simulations=4000).posterior(x), 100, 200, 0.8, 1.4)
+    guide = amortize(independent, x, num_simulations=4000)
+    assert_normal(guide.posterior(x), 100, 200, 0.8, 1.4)
+    with pytest.raises(ValueError, match="encoder='set' to allow fewer"):
+        guide.posterior(x[::2])
     assert amortize(timed, torch.zeros(20), steps=1).datasets.kind == "flat"
     with pytest.raises(ValueError, match="differ by their position"):
         amortize(timed, torch.zeros(20), encoder="set")

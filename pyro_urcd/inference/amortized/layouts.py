@@ -153,7 +153,7 @@ def settle(
     elif layout.kind == "series" or encoder is not None or num_rows <= LONG or _is_scored(model):
         return [layout]
     elif not layout.extras and is_set():
-        return [as_set]
+        return [as_set._replace(min_rows=num_rows)]  # their law might depend on their number
     is_wide = math.prod(next(iter(layout.shapes.values()))[1:]) > LONG
     if encoder is not None or num_rows <= LONG or is_wide:
         return [flat]

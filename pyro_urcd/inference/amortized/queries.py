@@ -210,6 +210,11 @@ def _check_values(model: BoundModel, layout: DataLayout, query: Query) -> None:
         raise ValueError(f"all the data of {list(query.data)[:5]} are missing")
     if data.rows[..., layout.num_observed :].isnan().any() or data.rest.isnan().any():
         raise ValueError(f"the covariates {layout.covariates + layout.extras} have NaN")
+    if layout.missing is None and layout.kind == "set" and data.present.sum() < layout.min_rows:
+        raise ValueError(
+            f"the data have {int(data.present.sum())} rows, but the guide was trained on "
+            f"{layout.min_rows}; train with encoder='set' to allow fewer"
+        )
     if layout.missing is None and data.rows.isnan().any():
         names = [name for name, value in query.data.items() if value.isnan().any()]
         where = "within some rows" if layout.kind == "set" else "and are not a set of rows"
