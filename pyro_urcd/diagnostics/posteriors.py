@@ -114,7 +114,7 @@ def check_posteriors(
     - C2ST: a classifier that sees the data should not tell the truth from a draw. The first two
       are passed by a method that ignores its data; this is not.
     - Contraction and recovery: how much narrower than the prior the posteriors are, and how well
-      their medians follow the truth. Both are near 0 for a method that learns nothing.
+      their means follow the truth. Both are near 0 for a method that learns nothing.
 
     Args:
         truth: The latents `(n, D)` behind each data set.

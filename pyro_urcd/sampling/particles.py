@@ -48,15 +48,20 @@ def resample(weights: Tensor, size: int) -> Tensor:
 
 
 def temper(log_weights: Tensor, size: float) -> Tensor:
-    """The weights raised to the highest power, up to one, that leaves this effective size."""
+    """The weights raised to their `tempering_power`."""
+    return log_weights * tempering_power(log_weights, size)
+
+
+def tempering_power(log_weights: Tensor, size: float) -> float:
+    """The highest power of the weights, up to one, that leaves this effective size."""
     possible, low, high = log_weights > -math.inf, -60.0, 0.0
     if effective_size(log_weights) >= size:
-        return log_weights
+        return 1.0
     for _ in range(14):
         middle = (low + high) / 2
         enough = effective_size(log_weights[possible] * 2**middle) >= size
         low, high = (middle, high) if enough else (low, middle)
-    return log_weights * 2**low
+    return 2**low
 
 
 class Particles(NamedTuple):

@@ -10,7 +10,7 @@ from torch import Tensor
 from .em import fit_mixture
 from .gaussians import Mixture, standard_normal
 from .importance import Proposal
-from .particles import effective_size, resample
+from .particles import resample, tempering_power
 from .target import Budget
 
 LogDensity = Callable[[Tensor], Tensor]
@@ -80,14 +80,7 @@ def anneal(
 def _rise(ratios: Tensor, most: float) -> float:
     """The largest rise of the power, up to `most`, that keeps enough of the effective size."""
     wanted = _KEPT_SHARE * int((ratios > -math.inf).sum())
-    if effective_size(most * ratios) >= wanted:
-        return most
-    low, high = -60.0, 0.0
-    for _ in range(14):
-        middle = (low + high) / 2
-        enough = effective_size(most * 2**middle * ratios) >= wanted
-        low, high = (middle, high) if enough else (low, middle)
-    return most * 2**low
+    return most * tempering_power(most * ratios, wanted)
 
 
 def _moved(

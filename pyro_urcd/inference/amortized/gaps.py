@@ -47,9 +47,12 @@ def _by_event(gaps: Tensor, rank: int) -> Tensor:
 
 def can_skip(model: BoundModel, query: Query) -> bool:
     """Whether the density of the data that are there is known."""
-    sites, needed = model.structure.sites, model.structure.needed()
+    sites = model.structure.sites
     if not query.has_masks and any(sites[name].is_masked for name in query.data):
         return False  # the model's arguments hold the masks of other data
+    if not query.gaps:
+        return True
+    needed = model.structure.needed()
     return all(
         gaps.all()
         or (
